@@ -1,0 +1,1 @@
+"""Health, metrics, status, explain and doctor."""

@@ -1,0 +1,1 @@
+"""Configuration, plugins, scheduling, admission and the router. No I/O, no clock."""

@@ -1,0 +1,1 @@
+"""The ext-proc conversation with Envoy, as a state machine."""

@@ -1,0 +1,1 @@
+"""Engine events, block keys, and the index of which pod holds which blocks."""

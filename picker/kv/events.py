@@ -1,0 +1,183 @@
+"""vLLM's KV events, decoded once into one shape whatever the engine's version.
+
+Engine hashes are opaque. All their spellings (unsigned, signed, 32 bytes) are cut to the same low
+60 bits, which is also the widest integer that CPython stores in 32 bytes.
+"""
+
+from array import array
+from typing import Any
+
+import msgspec
+from msgspec import UNSET, Raw, Struct, UnsetType
+
+GPU, CPU, STORAGE = "gpu", "cpu", "storage"
+MAX_BLOCK_TOKENS = 1 << 20
+_HASH_MASK = (1 << 60) - 1
+_TIERS = {"": GPU, "cpu_pinned": CPU, "fs": STORAGE, "obj": STORAGE, "disk": STORAGE, "external": STORAGE}
+
+
+class Stored(Struct, gc=False):
+    hashes: list[int]
+    parent: int | None
+    tokens: bytes  # four bytes a token; empty in offload events
+    block_size: int
+    tier: str = GPU
+    adapter: str | None = None
+    salt: str | None = None
+    extra_keys: list[Any] | None = None  # per block, what is left after the adapter and the salt
+    identified: bool = True  # False where the engine is too old to tell us the adapter or salt
+    group: int = 0
+    kind: str | None = None
+    window_tokens: int | None = None
+
+
+class Removed(Struct, gc=False):
+    hashes: list[int]
+    tier: str = GPU
+    group: int = 0
+
+
+class Cleared(Struct, gc=False):
+    pass
+
+
+Event = Stored | Removed | Cleared
+
+
+class Batch(Struct, gc=False):
+    timestamp: float
+    events: list[Event]
+    rank: int = 0
+    skipped: int = 0  # events of an unknown type or shape
+
+
+class BrokenFrameError(ValueError):
+    """The payload is not an event batch."""
+
+
+def tier_of(medium: str | None) -> str:
+    """The tier behind a medium as vLLM, LMCache or SGLang spells it."""
+    name = (medium or "").lower()[:32]
+    return _TIERS.get(name, name)
+
+
+class _Stored(Struct, tag="BlockStored", gc=False):
+    block_hashes: list[int | bytes]
+    parent_block_hash: int | bytes | None = None
+    token_ids: list[Any] | None = None
+    block_size: int | None = None
+    lora_id: int | None = None
+    medium: str | None = None
+    lora_name: str | None = None
+    extra_keys: list[list[Any] | None] | UnsetType | None = UNSET
+    group_idx: int | None = None
+    kv_cache_spec_kind: str | None = None
+    kv_cache_spec_sliding_window: int | None = None
+
+
+class _Removed(Struct, tag="BlockRemoved", gc=False):
+    block_hashes: list[int | bytes]
+    medium: str | None = None
+    group_idx: int | None = None
+
+
+class _Cleared(Struct, tag="AllBlocksCleared", gc=False):
+    pass
+
+
+class _MapStored(_Stored, tag="BlockStored"):
+    cache_salt: str | None = None  # SGLang
+
+
+class _ArrayStored(_Stored, tag="BlockStored", array_like=True):
+    pass
+
+
+class _ArrayRemoved(_Removed, tag="BlockRemoved", array_like=True):
+    pass
+
+
+class _ArrayCleared(_Cleared, tag="AllBlocksCleared", array_like=True):
+    pass
+
+
+class _Envelope(Struct, array_like=True, gc=False):
+    timestamp: float
+    events: list[Raw]  # decoded one by one, so that a strange event costs only itself
+    rank: int | None = None
+
+
+_envelope = msgspec.msgpack.Decoder(_Envelope).decode
+_map_event = msgspec.msgpack.Decoder(_MapStored | _Removed | _Cleared).decode
+_array_event = msgspec.msgpack.Decoder(_ArrayStored | _ArrayRemoved | _ArrayCleared).decode
+_ARRAY_MARKERS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
+_UNREADABLE = (msgspec.MsgspecError, ValueError, TypeError, OverflowError, LookupError, RecursionError)
+
+
+def decode_batch(payload: bytes) -> Batch:
+    try:
+        envelope = _envelope(payload)
+    except _UNREADABLE as error:
+        raise BrokenFrameError(str(error)) from None
+    batch = Batch(envelope.timestamp, [], envelope.rank or 0)
+    for raw in envelope.events:
+        try:
+            wire = _array_event(raw) if memoryview(raw)[0] in _ARRAY_MARKERS else _map_event(raw)
+            if isinstance(wire, _Stored):
+                batch.events.append(_stored(wire))
+            elif isinstance(wire, _Removed):
+                hashes = _hashes(wire.block_hashes)
+                batch.events.append(Removed(hashes, tier_of(wire.medium), wire.group_idx or 0))
+            else:
+                batch.events.append(Cleared())
+        except _UNREADABLE:
+            batch.skipped += 1
+    return batch
+
+
+def _hashes(hashes: list[Any]) -> list[int]:
+    try:
+        return [h & _HASH_MASK for h in hashes]
+    except TypeError:
+        return [(h if isinstance(h, int) else int.from_bytes(h[-8:], "big")) & _HASH_MASK for h in hashes]
+
+
+def _stored(wire: _Stored) -> Stored:
+    ids = wire.token_ids or []
+    if ids and isinstance(ids[0], list):
+        ids = [pair[0] for pair in ids]  # SGLang's speculative decoding announces bigrams
+    block_size = wire.block_size or 0
+    if not 0 <= block_size <= MAX_BLOCK_TOKENS:
+        raise ValueError("impossible block size")
+    parent = wire.parent_block_hash
+    event = Stored(
+        _hashes(wire.block_hashes),
+        None if parent is None else _hashes([parent])[0],
+        array("I", ids).tobytes(),
+        block_size,
+        tier_of(wire.medium),
+        wire.lora_name,
+        getattr(wire, "cache_salt", None),
+        group=wire.group_idx or 0,
+        kind=wire.kv_cache_spec_kind,
+        window_tokens=wire.kv_cache_spec_sliding_window,
+    )
+    if wire.lora_name is None and wire.lora_id is not None and wire.lora_id > 0:
+        event.adapter = f"\0{wire.lora_id}"  # no request has this name, and it is not the base model
+    if wire.extra_keys is UNSET:
+        event.identified = event.salt is not None
+    elif wire.extra_keys and any(wire.extra_keys):
+        _split_extra_keys(event, wire.extra_keys)
+    return event
+
+
+def _split_extra_keys(event: Stored, per_block: list[list[Any] | None]) -> None:
+    """The keys are untagged, so their order tells them apart: adapter, media, salt, embeddings."""
+    rest = [(keys[1:] if keys[0] == event.adapter else keys) if keys else [] for keys in per_block]
+    if event.parent is None:
+        salts = [key for key in rest[0] if isinstance(key, str)]
+        if salts:
+            event.salt = salts[-1]
+            rest[0].remove(event.salt)
+    if any(rest):
+        event.extra_keys = rest

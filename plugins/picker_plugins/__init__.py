@@ -1,0 +1,1 @@
+"""The built-in plugins, a file a family. They import only `picker.api`."""
