@@ -1,0 +1,101 @@
+"""Block key -> bitmask of the shelves that hold it. One table serves every pod, so a look-up costs the
+same for 8 pods as for 256.
+
+A bit is handed out again only after its last trace has been swept away.
+"""
+
+import heapq
+import sys
+from array import array
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import groupby, islice
+
+import numpy as np
+
+# A dict pauses the loop while it resizes; 256 small ones never do so for long.
+SHARD_MASK = 255
+_LOW_BYTE = 0 if sys.byteorder == "little" else 7
+_GHOST_SLOTS = 1 << 22
+
+Run = tuple[int, int, int]  # mask, first block, end block
+
+
+class Holders:
+    def __init__(self) -> None:
+        self.shards: list[dict[int, int]] = [{} for _ in range(SHARD_MASK + 1)]
+        self.layout_version = 0  # moves whenever a shelf comes or goes
+        self.added = self.removed = 0
+        self._free_bits: list[int] = []
+        self._next_bit = 1
+        self._retired: deque[tuple[int, Iterator[int]]] = deque()
+        # Fingerprints of keys that were held once. They tell "evicted" from "never seen".
+        self._ghosts = np.zeros(_GHOST_SLOTS, np.uint32)
+        self._ghost_slots = self._ghosts.data
+
+    def __len__(self) -> int:
+        return sum(map(len, self.shards))
+
+    def new_bit(self) -> int:
+        self.layout_version += 1
+        if self._free_bits:
+            return heapq.heappop(self._free_bits)
+        bit, self._next_bit = self._next_bit, self._next_bit << 1
+        return bit
+
+    def holds(self, key: int, bit: int) -> bool:
+        return bool(self.shards[key & SHARD_MASK].get(key, 0) & bit)
+
+    def add(self, keys: Iterable[int], bit: int) -> None:
+        shards = self.shards
+        for key in keys:
+            masks = shards[key & SHARD_MASK]
+            mask = masks.get(key)
+            masks[key] = bit if mask is None else mask | bit
+
+    def drop(self, keys: Iterable[int], bit: int, *, evicted: bool = True) -> None:
+        shards, ghosts = self.shards, self._ghost_slots
+        for key in keys:
+            masks = shards[key & SHARD_MASK]
+            mask = masks.get(key, 0)
+            if mask == bit:
+                del masks[key]
+            elif mask & bit:
+                masks[key] = mask ^ bit
+            if evicted:
+                ghosts[key & (_GHOST_SLOTS - 1)] = key >> 32
+
+    def runs(self, keys: "array[int]", *, past_holes: bool = False) -> list[Run]:
+        """Stretches of `keys` with the same holders, up to the first key that nobody holds."""
+        shards = map(self.shards.__getitem__, keys.tobytes()[_LOW_BYTE::8])
+        runs, start = [], 0
+        for mask, same in groupby(map(dict.get, shards, keys)):
+            if mask is None and not past_holes:
+                break
+            end = start + len(list(same))
+            runs.append((mask or 0, start, end))
+            start = end
+        return runs
+
+    def once_held(self, keys: "array[int]") -> int:
+        """How many leading keys some pod has held. A key stands for all before it, so the last one tells."""
+        wide = np.frombuffer(keys, np.uint64)
+        found = np.flatnonzero(self._ghosts[wide & (_GHOST_SLOTS - 1)] == wide >> 32)
+        return int(found[-1]) + 1 if len(found) else 0
+
+    def retire(self, bit: int, keys: Iterator[int]) -> None:
+        """Take a shelf out of use at once, and leave the clearing of its keys to `sweep`."""
+        self.layout_version += 1
+        self._retired.append((bit, keys))
+
+    def sweep(self, budget_keys: int) -> bool:
+        """Clear some keys of retired shelves. True while there are more."""
+        while self._retired and budget_keys > 0:
+            bit, keys = self._retired[0]
+            some = list(islice(keys, budget_keys))
+            self.drop(some, bit)
+            if len(some) < budget_keys:
+                self._retired.popleft()
+                heapq.heappush(self._free_bits, bit)
+            budget_keys -= len(some) + 1
+        return bool(self._retired)

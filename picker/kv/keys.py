@@ -1,0 +1,73 @@
+"""Our own block keys: a chain of xxh3 digests over tokens, rooted in the adapter and the salt.
+
+A request and an event that describe the same prefix arrive at the same keys, so nothing depends on the
+engine's hash algorithm or seed. A pool serves one base model under any number of names, so the model's
+name is left out.
+"""
+
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+TOKEN_BYTES = 4
+BASE_ROOT = 0
+
+
+def pack(token_ids: Iterable[int]) -> bytes:
+    return array("I", token_ids).tobytes()
+
+
+def root_key(adapter: str | None, salt: str | None) -> int:
+    if not adapter and not salt:
+        return BASE_ROOT
+    return xxh3_64_intdigest(ascii((adapter or None, salt or None)).encode())
+
+
+def chain(parent: int, tokens: bytes, block_size: int, extra_keys: Sequence[Any] | None = None) -> list[int]:
+    """The keys of the whole blocks of `tokens`, which follow the block or root `parent`."""
+    width = block_size * TOKEN_BYTES
+    if len(tokens) == width:
+        blocks = [tokens]
+    else:
+        blocks = np.frombuffer(tokens, f"V{width}", len(tokens) // width).tolist()
+    for position, extra in enumerate((extra_keys or ())[: len(blocks)]):
+        if extra:
+            blocks[position] += msgspec.msgpack.encode(extra)
+    keys = [parent]
+    # `map` reads the list that `extend` is filling, so each key seeds the next with no Python loop.
+    keys.extend(map(xxh3_64_intdigest, blocks, keys))
+    del keys[0]
+    return keys
+
+
+class Prompt:
+    """One sequence as an engine will see it. Plain data, so that another process can prepare it."""
+
+    __slots__ = ("exact_tokens", "known_keys", "length", "root", "tokens", "variants")
+
+    def __init__(self, tokens: bytes, root: int = BASE_ROOT, exact_tokens: int | None = None) -> None:
+        self.tokens = tokens
+        self.root = root
+        self.length = len(tokens) // TOKEN_BYTES
+        # Past this point the tokens stand in for text or media, and no event will confirm them.
+        self.exact_tokens = self.length if exact_tokens is None else exact_tokens
+        self.known_keys: dict[int, array[int]] = {}
+        # Prompt embeddings have one set of keys for each dtype that the model might use.
+        self.variants: Sequence[Prompt] = ()
+
+    def keys(self, block_size: int) -> "array[int]":
+        keys = self.known_keys.get(block_size)
+        if keys is None:
+            keys = self.known_keys[block_size] = array("Q", chain(self.root, self.tokens, block_size))
+        return keys
+
+    def reusable_blocks(self, block_size: int) -> int:
+        """An engine always recomputes the last token, to get the logits of the next one."""
+        return max(self.length - 1, 0) // block_size
+
+    def __repr__(self) -> str:
+        return f"<Prompt of {self.length} tokens>"  # never the tokens: this may reach a log
