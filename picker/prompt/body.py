@@ -1,0 +1,132 @@
+"""Request bodies: which API a path means, and what the body asks the engine to prefill."""
+
+import json
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+import msgspec
+
+from picker.prompt import dialects
+from picker.prompt.chat import Json
+
+MAX_PROMPTS = 2048
+
+
+class Api(StrEnum):
+    COMPLETIONS = "completions"
+    CHAT = "chat"
+    RESPONSES = "responses"
+    MESSAGES = "messages"
+    EMBEDDINGS = "embeddings"
+    GENERATE = "generate"
+    OTHER = "other"
+
+
+_SUFFIXES = (
+    ("chat/completions", Api.CHAT),
+    ("completions", Api.COMPLETIONS),
+    ("responses", Api.RESPONSES),
+    ("conversations", Api.RESPONSES),
+    ("messages", Api.MESSAGES),
+    ("embeddings", Api.EMBEDDINGS),
+    ("inference/v1/generate", Api.GENERATE),
+)
+
+
+class BadRequestError(ValueError):
+    """No engine would accept this body."""
+
+
+@dataclass(slots=True)
+class Embeds:
+    encoded: str
+
+
+@dataclass(slots=True)
+class Chat:
+    body: Json
+    exact: bool = True  # False where the engine adds to it what we cannot see
+
+
+@dataclass(slots=True)
+class Parsed:
+    api: Api
+    body: Json = field(default_factory=dict)
+    inputs: list[str | list[int] | Chat | Embeds] = field(default_factory=list)
+    problem: str | None = None  # why there are no inputs
+
+    def text(self, name: str) -> str:
+        value = self.body.get(name)
+        return value if isinstance(value, str) else ""
+
+    def count(self, *names: str) -> int | None:
+        for name in names:
+            if type(value := self.body.get(name)) is int and 0 < value < 1 << 31:
+                return value
+        return None
+
+
+def api_of(path: str) -> Api:
+    """Rendering and counting routes fill no cache, so they are `OTHER` and go by load."""
+    path = path.partition("?")[0].rstrip("/")
+    return next((api for suffix, api in _SUFFIXES if path.endswith("/" + suffix)), Api.OTHER)
+
+
+def decode(raw: bytes) -> Any:
+    try:
+        try:
+            return msgspec.json.decode(raw)
+        except ValueError:
+            # vLLM reads with Python's own parser, which also takes NaN, a BOM and lone surrogates.
+            return json.loads(raw)
+    except RecursionError:
+        raise BadRequestError("the request body is nested too deeply") from None
+    except json.JSONDecodeError as error:
+        raise BadRequestError(f"the request body is not valid JSON: {error.msg} at {error.pos}") from None
+    except ValueError:
+        raise BadRequestError("the request body is not valid JSON in UTF-8") from None
+
+
+def parse(api: Api, raw: bytes) -> Parsed:
+    """Raises only for what is not JSON. A shape that we do not know may be one that the engine does."""
+    try:
+        body = decode(raw)
+    except BadRequestError:
+        if api is not Api.OTHER:
+            raise
+        body = {}
+    if not isinstance(body, dict):
+        if api is not Api.OTHER:
+            raise BadRequestError("the request body must be a JSON object")
+        body = {}
+    parsed = Parsed(api, body)
+    if api is Api.OTHER:
+        parsed.problem = "unknown-path"
+        return parsed
+    try:
+        parsed.inputs = _inputs(api, body)
+    except (LookupError, TypeError, AttributeError, ValueError):
+        parsed.inputs = []
+    if not 0 < len(parsed.inputs) <= MAX_PROMPTS:
+        parsed.inputs, parsed.problem = [], "unreadable"
+    return parsed
+
+
+def _inputs(api: Api, body: Json) -> list[str | list[int] | Chat | Embeds]:
+    if api is Api.MESSAGES:
+        return [Chat(dialects.from_messages(body))]
+    if api is Api.RESPONSES:
+        return [Chat(dialects.from_responses(body), dialects.responses_is_plain(body))]
+    if api is Api.CHAT:
+        return [Chat(body)] if body["messages"] else []
+    if api is Api.EMBEDDINGS and "messages" in body:
+        return [Chat({"add_generation_prompt": False, **body})]
+    embeds = body.get("prompt_embeds") or []
+    inputs: list[Any] = [Embeds(each) for each in ([embeds] if isinstance(embeds, str) else embeds)]
+    prompt = body.get({Api.EMBEDDINGS: "input", Api.GENERATE: "token_ids"}.get(api, "prompt"))
+    if prompt:
+        inputs += (
+            [prompt] if isinstance(prompt, str) or isinstance(prompt[0], int) else prompt[: MAX_PROMPTS + 1]
+        )
+    return inputs
