@@ -1,0 +1,13 @@
+# What the picker runs when it is given no config. Nothing here needs calibrating.
+apiVersion: llm-d.ai/v1alpha1
+kind: EndpointPickerConfig
+plugins:
+  # Listens on tcp://*:5557 for pods that dial us, and dials pods that listen.
+  - type: precise-prefix-cache-producer
+  - type: cost-scorer
+  - type: max-score-picker
+schedulingProfiles:
+  - name: default
+    plugins:
+      - pluginRef: cost-scorer
+      - pluginRef: max-score-picker

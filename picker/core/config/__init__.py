@@ -1,0 +1,1 @@
+"""From the text of an EndpointPickerConfig to a chain of plugins."""

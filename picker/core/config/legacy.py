@@ -1,0 +1,232 @@
+"""Upstream's older spellings, translated into today's. Nothing else knows this history."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from picker.core.config.document import Document, Ref, RequestHandler
+from picker.core.config.validate import Report, convert
+from picker.core.documents import nearest
+
+PRECISE, APPROXIMATE = "precise-prefix-cache-producer", "approx-prefix-cache-producer"
+RENAMED = {
+    "kv-cache-scorer": "kv-cache-utilization-scorer",
+    "by-label-selector": "label-selector-filter",
+    "prefill-header-handler": "disagg-headers-handler",
+    "pd-profile-handler": "disagg-profile-handler",
+    "tokenizer": "token-producer",
+    "model-server-protocol-metrics": "core-metrics-extractor",
+    "model-server-protocol-models": "models-data-extractor",
+}
+UNSUPPORTED = """
+    burst-prefix-cache-producer context-length-aware dcgm-data-source dcgm-extractor decision-tree-filter
+    disaggregatedset-rollout-screener edf-ordering-policy endpoint-attribute-filter endpoint-attribute-scorer
+    eviction-priority-then-time-ordering eviction-sheddable-filter header-label-affinity-scorer
+    header-profile-handler k8s-notification-source latency-scorer latency-slo-admitter least-kv-cache-filter
+    least-queue-filter lora-affinity-filter low-queue-filter mm-embeddings-cache-producer
+    mm-embeddings-cache-scorer multicluster-approx-prefix-cache-producer multicluster-file-discovery
+    multicluster-kv-cache-utilization-scorer multicluster-metrics-data-source multicluster-metrics-extractor
+    multicluster-prefix-cache-scorer multicluster-queue-scorer multicluster-session-affinity-filter
+    p2p-source-producer predicted-latency-producer predicted-latency-scorer priority-holdback-policy
+    priority-then-time-eviction-order-policy program-aware-fairness request-attribute-reporter
+    session-affinity-filter session-id-producer sglanghttp-parser sheddable-eviction-filter
+    slo-aware-profile-handler slo-aware-routing slo-deadline-ordering-policy slo-headroom-tier-filter
+    soft-reflective-ceiling-policy topology-affinity-filter topology-affinity-scorer topology-extractor
+    vertexai-parser vllmgrpc-parser
+""".split()  # noqa: SIM905
+_APPROXIMATE_FIELDS = ("blockSizeTokens", "maxPrefixBlocksToMatch", "lruCapacityPerServer", "autoTune")
+_PRECISE_FIELDS = (
+    "tokenProcessorConfig",
+    "kvEventsConfig",
+    "indexerConfig",
+    "speculativeIndexing",
+    "speculativeTTL",
+)
+
+
+@dataclass
+class Declared:
+    """One plugin, in today's spelling."""
+
+    type: str
+    name: str
+    parameters: dict[str, Any]
+    path: str  # where the user wrote it
+
+
+def translate(document: Document, root: str, report: Report) -> tuple[Document, list[Declared]]:
+    translator = _Translator(document, report)
+    for position, entry in enumerate(document.plugins):
+        path = f"{root}.plugins[{position}]"
+        kind = entry.type.strip()
+        plugin = Declared(RENAMED.get(kind, kind), entry.name or kind, dict(entry.parameters), path)
+        translator.declared.append(plugin)
+        if step := _STEPS.get(kind) or _STEPS.get(plugin.type):
+            step(translator, plugin)
+
+    flow = document.flow_control
+    if document.saturation_detector and not flow.saturation_detector:
+        thresholds = dict(document.saturation_detector)
+        name = _take(thresholds, "pluginRef")
+        if name is None:
+            name = translator.add("utilization-detector", thresholds, f"{root}.saturationDetector")
+        flow = replace(flow, saturation_detector=Ref(str(name)))
+    handler = document.request_handler
+    if document.parser and not handler.parsers:
+        handler = RequestHandler((document.parser,))
+    layer = document.data_layer
+    if document.data and not layer.sources:
+        layer = replace(layer, sources=document.data.sources)
+    return replace(
+        document, flow_control=flow, request_handler=handler, data_layer=layer
+    ), translator.declared
+
+
+class _Translator:
+    def __init__(self, document: Document, report: Report) -> None:
+        self.report = report
+        self.written = {entry.name or entry.type: entry.type for entry in document.plugins}
+        self.declared: list[Declared] = []
+
+    def add(self, kind: str, parameters: dict[str, Any], path: str) -> str:
+        name, taken = kind, {*self.written, *(plugin.name for plugin in self.declared)}
+        while name in taken:
+            name += "+"
+        self.declared.append(Declared(kind, name, parameters, path))
+        return name
+
+    def drop(self, plugin: Declared, names: tuple[str, ...], why: str) -> None:
+        for name in _take_all(plugin.parameters, names):
+            self.report.note(f"{plugin.path}.parameters.{name}", f"has no effect: {why}")
+
+    def precise_scorer(self, plugin: Declared) -> None:
+        """The all-in-one scorer becomes the producer and a scorer that reads it."""
+        plugin.type = "precise-prefix-cache-scorer"
+        settings, plugin.parameters = plugin.parameters, {}
+        if PRECISE in self.written.values() or any(each.type == PRECISE for each in self.declared):
+            if settings:
+                self.report.note(f"{plugin.path}.parameters", "have no effect: the declared index is reused")
+            return
+        self.add(PRECISE, settings, plugin.path)
+        self.precise_producer(self.declared[-1])
+
+    def precise_producer(self, plugin: Declared) -> None:
+        indexer = _section(plugin.parameters, "indexerConfig")
+        if (nested := _take(indexer, "tokenProcessorConfig")) is not None:
+            newer = _take(plugin.parameters, "tokenProcessorConfig")
+            plugin.parameters["tokenProcessorConfig"] = nested if newer is None else newer
+        pool = _section(indexer, "tokenizersPoolConfig")
+        if moved := _take_all(pool, ("huggingFaceToken", "tokenizersCacheDir")):
+            _section(pool, "hf").update(moved)
+
+    def prefix_scorer(self, plugin: Declared) -> None:
+        """It once owned its index, precise or approximate by `mode`."""
+        mode = _take(plugin.parameters, "mode")
+        if mode not in (None, "estimate", "cache_tracking"):
+            hint = nearest(mode, ["estimate", "cache_tracking"])
+            self.report.fail(f"{plugin.path}.parameters.mode", f"unknown value {mode!r}{hint}")
+        if mode == "cache_tracking":
+            self.drop(
+                plugin, (*_APPROXIMATE_FIELDS, "hashBlockSize", "blockSize"), "the mode is cache_tracking"
+            )
+            self.precise_scorer(plugin)
+            return
+        self.drop(plugin, _PRECISE_FIELDS, "the mode is not cache_tracking")
+        own = _take_all(plugin.parameters, _APPROXIMATE_FIELDS)
+        for name, characters in _take_all(plugin.parameters, ("hashBlockSize", "blockSize")).items():
+            characters = convert(characters, int, f"{plugin.path}.parameters.{name}", self.report)
+            own.setdefault("blockSizeTokens", max(characters // 4, 1))
+        named = any(str(key).lower() == "prefixmatchinfoproducername" for key in plugin.parameters)
+        has_producer = {PRECISE, APPROXIMATE, "precise-prefix-cache-scorer"} & set(self.written.values())
+        if own and (named or (has_producer and mode is None)):
+            self.report.note(f"{plugin.path}.parameters", f"{', '.join(own)}: no effect beside a producer")
+        elif (own or mode) and not named:
+            if "maxPrefixBlocksToMatch" in own:
+                own["maxPrefixTokensToMatch"] = 0
+            plugin.parameters["prefixMatchInfoProducerName"] = self.add(APPROXIMATE, own, plugin.path)
+
+    def approximate_producer(self, plugin: Declared) -> None:
+        if (size := _take(plugin.parameters, "blockSize")) is not None:
+            plugin.parameters.setdefault("blockSizeTokens", size)
+
+    def pd_handler(self, plugin: Declared) -> None:
+        threshold = _take(plugin.parameters, "threshold")
+        self.drop(plugin, ("hashBlockSize",), "cached tokens come from the prefix producer")
+        if not any(str(key).lower() == "deciderpluginname" for key in plugin.parameters):
+            if threshold is None and "prefix-based-pd-decider" in self.written:
+                decider = "prefix-based-pd-decider"
+            elif size := convert(threshold or 0, int, f"{plugin.path}.parameters.threshold", self.report):
+                # The threshold was in bytes. KServe converts it the same way.
+                decider = self.add(
+                    "prefix-based-pd-decider", {"nonCachedTokens": math.ceil(size / 4)}, plugin.path
+                )
+            else:
+                decider = self.add("always-disagg-pd-decider", {}, plugin.path)
+            plugin.parameters["deciderPluginName"] = decider
+        elif threshold is not None:
+            self.report.note(f"{plugin.path}.parameters.threshold", "has no effect beside deciderPluginName")
+        self.disagg_handler(plugin)
+
+    def disagg_handler(self, plugin: Declared) -> None:
+        self.named_prefix_plugin(plugin)
+        for section, stage, flat in [
+            ("profiles", "decode", "decodeProfile"),
+            ("profiles", "prefill", "prefillProfile"),
+            ("profiles", "encode", "encodeProfile"),
+            ("deciders", "prefill", "prefillDeciderPluginName"),
+            ("deciders", "prefill", "deciderPluginName"),
+            ("deciders", "encode", "encodeDeciderPluginName"),
+        ]:
+            value = _take(plugin.parameters, flat)
+            if value is not None and _section(plugin.parameters, section).setdefault(stage, value) != value:
+                self.report.fail(
+                    f"{plugin.path}.parameters.{flat}", f"contradicts {section}.{stage}; keep one"
+                )
+
+    def named_prefix_plugin(self, plugin: Declared) -> None:
+        self.drop(plugin, ("prefixPluginName", "prefixPluginType"), "the default prefix producer is used")
+
+    def token_producer(self, plugin: Declared) -> None:
+        if any(str(key).lower() == "vllm" for key in plugin.parameters):
+            service = _section(plugin.parameters, "vllm")
+            if (url := _take(service, "http")) is not None:
+                service.setdefault("url", url)
+
+    def queue_scorer(self, plugin: Declared) -> None:
+        # Upstream's own samples set these on it by mistake.
+        self.drop(plugin, ("hashBlockSize", *_APPROXIMATE_FIELDS), "it belongs to prefix-cache-scorer")
+
+
+_STEPS: dict[str, Callable[[_Translator, Declared], None]] = {
+    "precise-prefix-cache-scorer": _Translator.precise_scorer,
+    PRECISE: _Translator.precise_producer,
+    "prefix-cache-scorer": _Translator.prefix_scorer,
+    APPROXIMATE: _Translator.approximate_producer,
+    "pd-profile-handler": _Translator.pd_handler,
+    "disagg-profile-handler": _Translator.disagg_handler,
+    "no-hit-lru-scorer": _Translator.named_prefix_plugin,
+    "token-producer": _Translator.token_producer,
+    "queue-scorer": _Translator.queue_scorer,
+}
+
+
+def _take(mapping: dict[Any, Any], name: str) -> Any:
+    """Remove and return a field. Upstream matches names whatever their case."""
+    key = next((key for key in mapping if str(key).lower() == name.lower()), None)
+    return None if key is None else mapping.pop(key)
+
+
+def _take_all(mapping: dict[Any, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name in names if (value := _take(mapping, name)) is not None}
+
+
+def _section(mapping: dict[Any, Any], name: str) -> dict[Any, Any]:
+    """A nested mapping that is safe to edit. One of the wrong type stays, for validation to report."""
+    value = _take(mapping, name)
+    if value is None or isinstance(value, dict):
+        value = dict(value or {})
+    mapping[name] = value
+    return value if isinstance(value, dict) else {}

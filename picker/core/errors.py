@@ -1,0 +1,45 @@
+"""Why a request gets no endpoint, with upstream's statuses and dropped reasons."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Rejection:
+    status: int
+    code: str
+    message: str
+    dropped_reason: str | None = None
+
+
+class RejectedError(Exception):
+    def __init__(self, rejection: Rejection) -> None:
+        super().__init__(rejection.message)
+        self.rejection = rejection
+
+
+class NoRoomError(Exception):
+    """A gate kept no endpoint. The request may wait."""
+
+
+def bad_request(message: str) -> Rejection:
+    return Rejection(400, "BadRequest", message)
+
+
+def internal(message: str) -> Rejection:
+    return Rejection(500, "Internal", message)
+
+
+def saturated(message: str) -> Rejection:
+    return Rejection(429, "ResourceExhausted", message, "rejected-saturated")
+
+
+def unavailable(message: str, reason: str = "rejected-no-endpoints") -> Rejection:
+    return Rejection(503, "ServiceUnavailable", message, reason)
+
+
+NO_ENDPOINTS = unavailable("the pool has no ready endpoint for this request")
+SHED = Rejection(429, "ResourceExhausted", "the pool is saturated, and this request is sheddable")
+EXPIRED = Rejection(429, "ResourceExhausted", "the request waited too long for room", "rejected-ttl-expired")
+NOT_CACHED = Rejection(412, "PreconditionFailed", "the chosen endpoint holds no prefix of this prompt")
+SHUTTING_DOWN = unavailable("the picker is shutting down", "rejected-shutting-down")
+CANCELLED = unavailable("the client left", "rejected-context-cancelled")

@@ -1,0 +1,157 @@
+"""The endpoints of the pool, what their metrics say, and which of them keep failing."""
+
+import ipaddress
+import logging
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from picker.api import Endpoint
+from picker.core.load import Load
+from picker.core.metrics_page import Metrics
+
+log = logging.getLogger("picker.pool")
+EJECT_AFTER_FAILURES = 3
+_FIRST_EJECTION_S, _LONGEST_EJECTION_S = 1.0, 10.0
+_MAX_ADAPTERS = 10_000
+
+
+def join_address(host: str, port: int | str) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def parse_address(text: str) -> str:
+    """`ip:port` in its one spelling. Envoy dials the address as given, so a host name will not do."""
+    host, _, port = text.strip().rpartition(":")
+    if not host or not re.fullmatch("[0-9]{1,5}", port) or not 0 < int(port) < 65536:
+        raise ValueError(f"{text!r} is not IP:PORT, such as 10.0.0.5:8000")
+    try:
+        return join_address(str(ipaddress.ip_address(host.strip("[]"))), int(port))
+    except ValueError:
+        raise ValueError(f"{host!r} is not an IP address; a gateway cannot dial a name") from None
+
+
+@dataclass(eq=False)
+class Member:
+    """An endpoint, and what the picker keeps about it that plugins do not see."""
+
+    endpoint: Endpoint
+    load: Load
+    scrape_problem: str | None = None
+    scraped_at: float | None = None
+    engine_started_at: float | None = None  # the engine's wall clock
+    failures: int = 0
+    ejected_until: float = 0.0
+    ejection_s: float = 0.0
+    reports_cached_tokens: bool = False
+    unannounced_requests: int = 0  # served since its last event, each with blocks that it should announce
+    last_event_at: float | None = None
+    models: Mapping[str, str | None] = field(default_factory=dict)  # served name -> root; None for adapters
+
+
+class Pool:
+    def __init__(self) -> None:
+        self.members: dict[str, Member] = {}  # by address
+        self.endpoints: list[Endpoint] = []
+        self.adapters: dict[str, None] = {}  # an ordered set
+        self.version = 0  # moves with anything that preparing a request depends on
+        self._aliases: dict[str, list[Endpoint]] = {}
+        self._ailing: set[Member] = set()
+
+    def update(self, wanted: Iterable[Endpoint]) -> tuple[list[Endpoint], list[Member]]:
+        """Make the pool equal to `wanted`. Returns who joined and who left; a replaced pod does both."""
+        members = {}
+        for each in wanted:
+            member = self.members.get(each.address)
+            if member and member.endpoint.pod == each.pod:
+                kept = member.endpoint
+                kept.labels, kept.name, kept.rank = each.labels, each.name or kept.name, each.rank
+            else:
+                each.name = each.name or each.address
+                member = Member(each, Load(each))
+            members[each.address] = member
+        joined = [m.endpoint for address, m in members.items() if self.members.get(address) is not m]
+        left = [m for address, m in self.members.items() if members.get(address) is not m]
+        self.members, self.endpoints = members, [member.endpoint for member in members.values()]
+        self._ailing.difference_update(left)
+        self._aliases = {}
+        for endpoint in self.endpoints:
+            pod_name = re.sub(r"-rank-\d+$", "", endpoint.name)
+            for alias in {endpoint.address, endpoint.host, pod_name, f"{endpoint.namespace}/{pod_name}"}:
+                self._aliases.setdefault(alias, []).append(endpoint)
+        self.version += 1
+        return joined, left
+
+    def named(self, publisher: str, rank: int) -> Sequence[Endpoint]:
+        """The endpoints that an event topic's `ip`, `ip:port` or pod name can mean."""
+        found = self._aliases.get(publisher) or self._aliases.get(publisher.strip("[]"), [])
+        if found and (rank or len(found) > 1):
+            # Data-parallel ranks share a topic. Where each has its own port, the rank tells them apart.
+            ports = [e for e in self._aliases[found[0].host] if e.pod and e.pod == found[0].pod]
+            if len(ports) > 1 and all(each in ports for each in found):
+                return [e for e in ports if e.rank == rank]
+        return found
+
+    def scraped(self, member: Member, metrics: Metrics, started_at: float) -> None:
+        endpoint = member.endpoint
+        member.scrape_problem, member.scraped_at, endpoint.fresh = None, started_at, True
+        endpoint.waiting, endpoint.running = metrics.waiting, metrics.running
+        endpoint.kv_usage, endpoint.attributes = metrics.kv_usage, metrics.attributes
+        endpoint.block_size, endpoint.kv_capacity_tokens = metrics.block_size, metrics.capacity_tokens
+        endpoint.prefix_caching, endpoint.max_adapters = metrics.prefix_caching, metrics.max_adapters
+        endpoint.running_adapters, endpoint.waiting_adapters = (
+            metrics.running_adapters,
+            metrics.waiting_adapters,
+        )
+        self.learn_adapters(metrics.running_adapters | metrics.waiting_adapters)
+        member.load.scraped(started_at)
+
+    def scrape_failed(self, member: Member, problem: str) -> None:
+        endpoint = member.endpoint
+        member.scrape_problem, endpoint.fresh, endpoint.kv_usage = problem, False, 1.0
+        endpoint.waiting = max(
+            1, endpoint.in_flight, *(each.waiting for each in self.endpoints if each.fresh)
+        )
+
+    def learn_models(self, member: Member, models: Mapping[str, str | None]) -> None:
+        if models != member.models:
+            member.models = models
+            for name, root in models.items():
+                if root is not None:
+                    self.adapters.pop(name, None)
+            self.version += 1
+        self.learn_adapters(name for name, root in models.items() if root is None)
+
+    def learn_adapters(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self.adapters and len(name) <= 512:
+                self.adapters[name] = None
+                if len(self.adapters) > _MAX_ADAPTERS:
+                    del self.adapters[next(iter(self.adapters))]
+                self.version += 1
+
+    def ejected(self, now: float) -> set[Endpoint]:
+        return {member.endpoint for member in self._ailing if now < member.ejected_until}
+
+    def sent_to(self, member: Member, now: float) -> None:
+        """The first request after an ejection is its probe, and the next must wait for the answer."""
+        if member in self._ailing:
+            member.ejected_until = now + member.ejection_s
+
+    def answered(self, member: Member, ok: bool, now: float) -> None:
+        """A pod that fails at once has no queue and no load, so it would otherwise win every pick."""
+        if ok:
+            if member in self._ailing:
+                log.info("%s answers again", member.endpoint.address)
+                self._ailing.discard(member)
+            member.failures, member.ejection_s = 0, 0.0
+            return
+        member.failures += 1
+        if member.failures >= EJECT_AFTER_FAILURES and self.members.get(member.endpoint.address) is member:
+            if member not in self._ailing:
+                log.warning(
+                    "%s is ejected after %d failures in a row", member.endpoint.address, member.failures
+                )
+                self._ailing.add(member)
+            member.ejection_s = min(member.ejection_s * 2 or _FIRST_EJECTION_S, _LONGEST_EJECTION_S)
+            member.ejected_until = now + member.ejection_s

@@ -1,0 +1,75 @@
+"""One request's passage through the router, and the plain values that cross to and from it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from picker.api import Decision, Request
+from picker.core.errors import Rejection
+from picker.core.load import Reservation
+from picker.core.pool import Member
+from picker.core.scheduler import Timings
+from picker.core.tracker import Placement
+
+
+@dataclass(slots=True)
+class Route:
+    """What the gateway is told."""
+
+    destinations: list[str]
+    request_headers: dict[str, str] = field(default_factory=dict)
+    reply_headers: dict[str, str] = field(default_factory=dict)
+    served_header: str | None = None
+    scores: dict[str, float] | None = None
+    cached_share: float = 0.0  # of the prompt, on the picked endpoint
+
+
+@dataclass(slots=True)
+class Usage:
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    cached_tokens: int | None = None
+
+
+@dataclass(slots=True)
+class Ending:
+    """How a routed request ended, as far as the gateway showed us."""
+
+    usage: Usage | None = None
+    reply_bytes: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Booking:
+    """What a request holds on one endpoint."""
+
+    member: Member
+    reservation: Reservation
+    placement: Placement | None
+
+
+@dataclass(eq=False, slots=True)
+class Ticket:
+    request: Request
+    outcome: Route | Rejection | None = None  # None while it waits
+    wake: Callable[[], None] | None = None  # called when a waiting ticket gets its outcome
+    decision: Decision | None = None
+    timings: Timings = field(default_factory=list)
+    order: float = 0.0
+    queued_s: float = 0.0
+    scheduling_s: float = 0.0
+    lookup_s: float = 0.0
+    booking: Booking | None = None
+    prefill_booking: Booking | None = None
+    status: int | None = None  # of the reply
+    index_error_tokens: int | None = None  # predicted less reported, where the index is to blame
+    released: bool = False
+
+
+class Observer:
+    """Hears of every request. Metrics, logs and diagnoses hang here, outside the scheduling loops."""
+
+    def decided(self, ticket: Ticket) -> None:
+        """The ticket has its outcome: a route or a rejection."""
+
+    def finished(self, ticket: Ticket, ending: Ending) -> None:
+        """A routed request has ended."""

@@ -1,0 +1,74 @@
+"""A guess at each pod's cache from our own picks, for pools that publish no events."""
+
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Container, Sequence
+from typing import Annotated
+
+from picker.api import Context, Decision, Endpoint, Match, Meta, Params, PrefixProducer, Prompt, Request
+
+_MIN_BLOCK_TOKENS = 64
+
+
+class ApproximateParams(Params, frozen=True):
+    auto_tune: Annotated[bool, Meta(description="Take block size and capacity from the pods' metrics.")] = (
+        True
+    )
+    block_size_tokens: Annotated[int, Meta(gt=0, le=1 << 20, description="Raised to at least 64.")] = 16
+    max_prefix_tokens_to_match: Annotated[int, Meta(ge=0, description="0 applies the next limit.")] = 131_072
+    max_prefix_blocks_to_match: Annotated[int, Meta(ge=0, description="0 is no limit.")] = 2048
+    lru_capacity_per_server: Annotated[int, Meta(gt=0, description="In blocks, where not tuned.")] = 31_250
+
+
+class ApproximatePrefixProducer(PrefixProducer[ApproximateParams]):
+    """Remembers the blocks sent to each endpoint, least recently used out first."""
+
+    def __init__(self, name: str, params: ApproximateParams, context: Context) -> None:
+        super().__init__(name, params, context)
+        self._held: dict[Endpoint, OrderedDict[int, None]] = {}
+        self._block_size = max(params.block_size_tokens, _MIN_BLOCK_TOKENS)
+
+    def match(self, request: Request, endpoints: Sequence[Endpoint]) -> dict[Endpoint, Match]:
+        if self.params.auto_tune and (tuned := next((e.block_size for e in endpoints if e.block_size), 0)):
+            self._block_size = max(tuned, _MIN_BLOCK_TOKENS)
+        size = self._block_size
+        chains = [self._keys(prompt) for prompt in request.prompts if request.reads_cache]
+        matches = {}
+        for endpoint, held in self._held.items():
+            blocks = sum(_held_blocks(keys, held) for keys in chains)
+            if blocks:
+                tokens = min(blocks * size, request.prompt_tokens)
+                matches[endpoint] = Match(
+                    tokens, tokens, blocks / sum(map(len, chains)), size, (("gpu", tokens),)
+                )
+        return matches
+
+    def routed(self, request: Request, decision: Decision) -> None:
+        for endpoint in filter(None, {decision.picked[0], decision.prefill}):
+            held = self._held.setdefault(endpoint, OrderedDict())
+            for prompt in request.prompts:
+                for key in reversed(self._keys(prompt)):
+                    held[key] = None
+                    held.move_to_end(key)
+            tuned = endpoint.kv_capacity_tokens // self._block_size if self.params.auto_tune else 0
+            while len(held) > (tuned or self.params.lru_capacity_per_server):
+                held.popitem(last=False)
+
+    def removed(self, endpoint: Endpoint) -> None:
+        self._held.pop(endpoint, None)
+
+    def _keys(self, prompt: Prompt) -> list[int]:
+        if prompt.variants:
+            return []  # embeddings are known only by the digests in events
+        size, params = self._block_size, self.params
+        keys = prompt.keys(size).tolist()
+        if tail := prompt.tokens[len(keys) * size * 4 :]:  # upstream counts the last, partial block
+            keys.append(hash((keys[-1] if keys else prompt.root, tail)))
+        return keys[
+            : -(-params.max_prefix_tokens_to_match // size) or params.max_prefix_blocks_to_match or None
+        ]
+
+
+def _held_blocks(keys: list[int], held: Container[int]) -> int:
+    """Chains leave tail first, so what is held has no holes and can be bisected."""
+    return bisect_left(keys, True, key=lambda key: key not in held)

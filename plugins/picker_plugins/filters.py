@@ -1,0 +1,103 @@
+"""Filters by label and by load."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Annotated, ClassVar, Literal
+
+from picker.api import Endpoint, Filter, Meta, Params, Request
+from picker_plugins.load import InFlightParams
+
+
+class _RoleFilter(Filter[Params]):
+    roles: ClassVar[set[str | None]]
+
+    def filter(self, request: Request, endpoints: Sequence[Endpoint]) -> list[Endpoint]:
+        return [e for e in endpoints if e.labels.get("llm-d.ai/role") in self.roles]
+
+
+class DecodeFilter(_RoleFilter):
+    """Keeps pods whose `llm-d.ai/role` includes decoding, or that have none."""
+
+    roles: ClassVar = {None, "decode", "both", "prefill-decode", "encode-prefill-decode"}
+
+
+class PrefillFilter(_RoleFilter):
+    """Keeps pods whose `llm-d.ai/role` includes prefilling."""
+
+    roles: ClassVar = {"prefill", "both", "prefill-decode", "encode-prefill", "encode-prefill-decode"}
+
+
+class EncodeFilter(_RoleFilter):
+    """Keeps pods whose `llm-d.ai/role` includes encoding."""
+
+    roles: ClassVar = {"encode", "encode-prefill", "encode-prefill-decode"}
+
+
+class ByLabelParams(Params, frozen=True):
+    label: Annotated[str, Meta(min_length=1)]
+    valid_values: tuple[str, ...] = ()
+    allows_no_label: bool = False
+
+
+class ByLabel(Filter[ByLabelParams]):
+    """Keeps pods whose `label` has one of the `validValues`."""
+
+    def filter(self, request: Request, endpoints: Sequence[Endpoint]) -> list[Endpoint]:
+        valid = {*self.params.valid_values, *([None] if self.params.allows_no_label else [])}
+        return [e for e in endpoints if e.labels.get(self.params.label) in valid]
+
+
+class Requirement(Params, frozen=True):
+    key: str
+    operator: Literal["In", "NotIn", "Exists", "DoesNotExist"]
+    values: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if bool(self.values) != self.operator.endswith("In"):
+            raise ValueError("values go with In and NotIn, and only with them")
+
+    def holds(self, endpoint: Endpoint) -> bool:
+        found = endpoint.labels.get(self.key) in self.values if self.values else self.key in endpoint.labels
+        return found == (self.operator in ("In", "Exists"))
+
+
+class SelectorParams(Params, frozen=True):
+    match_labels: dict[str, str] = {}
+    match_expressions: tuple[Requirement, ...] = ()
+
+
+class LabelSelectorFilter(Filter[SelectorParams]):
+    """Keeps pods that match a Kubernetes label selector."""
+
+    def filter(self, request: Request, endpoints: Sequence[Endpoint]) -> list[Endpoint]:
+        labels, expressions = self.params.match_labels.items(), self.params.match_expressions
+        return [e for e in endpoints if labels <= e.labels.items() and all(x.holds(e) for x in expressions)]
+
+
+_MEASURES = {
+    "active-requests": attrgetter("in_flight"),
+    "running-requests": attrgetter("running"),
+    "waiting-queue": attrgetter("waiting"),
+    "kv-cache-utilization": attrgetter("kv_usage"),
+}
+
+
+class Condition(Params, frozen=True):
+    metric: Literal["active-requests", "running-requests", "waiting-queue", "kv-cache-utilization"]
+    max_value: float
+
+
+class UtilizationParams(InFlightParams, frozen=True):
+    conditions: tuple[Condition, ...] = ()
+    fallback_on_empty: Annotated[bool, Meta(description="Keep all when none is within the limits.")] = False
+
+
+class UtilizationFilter(Filter[UtilizationParams]):
+    """Keeps endpoints that are within all `conditions`."""
+
+    def filter(self, request: Request, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
+        conditions = self.params.conditions
+        if not any(e.fresh for e in endpoints):  # stale metrics alone never stop the pool
+            conditions = tuple(c for c in conditions if c.metric == "active-requests")
+        kept = [e for e in endpoints if all(_MEASURES[c.metric](e) <= c.max_value for c in conditions)]
+        return kept or (endpoints if self.params.fallback_on_empty else [])

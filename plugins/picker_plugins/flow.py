@@ -1,0 +1,140 @@
+"""Flow control: when the pool is saturated, who is shed, and who leaves the queue first."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from picker.api import (
+    Admitter,
+    Endpoint,
+    FairnessPolicy,
+    Filter,
+    Meta,
+    OrderingPolicy,
+    Params,
+    Plugin,
+    Request,
+    SaturationDetector,
+    UsageLimitPolicy,
+    no_effect,
+)
+from picker_plugins.load import InFlightParams
+
+Headroom = Annotated[float, Meta(ge=0, description="As a filter, allow this share over the limit.")]
+
+
+class Thresholds(Params, frozen=True):
+    queue_depth_threshold: Annotated[int, Meta(gt=0)] = 5
+    kv_cache_util_threshold: Annotated[float, Meta(gt=0, le=1)] = 0.8
+
+    def fullness(self, e: Endpoint) -> float:
+        return max(e.waiting / self.queue_depth_threshold, e.kv_usage / self.kv_cache_util_threshold)
+
+    def saturation(self, endpoints: Sequence[Endpoint]) -> float:
+        """A stale endpoint counts as full, unless all are: stale metrics alone never stop the pool."""
+        if not any(e.fresh for e in endpoints):
+            return 0.0
+        return sum(self.fullness(e) if e.fresh else 1.0 for e in endpoints) / len(endpoints)
+
+
+class UtilizationParams(Thresholds, frozen=True):
+    headroom: Headroom = 0.0
+    metrics_staleness_threshold: Annotated[Any, no_effect("metrics are stale when a due scrape fails")] = None
+
+
+class UtilizationDetector(SaturationDetector[UtilizationParams], Filter[UtilizationParams]):
+    """Saturation is the mean of each endpoint's queue or KV use over its threshold, whichever is more."""
+
+    def saturation(self, endpoints: Sequence[Endpoint]) -> float:
+        return self.params.saturation(endpoints)
+
+    def filter(self, request: Request, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
+        return [
+            e for e in endpoints if e.fresh and self.params.fullness(e) < 1 + self.params.headroom
+        ] or endpoints
+
+
+class ConcurrencyParams(InFlightParams, frozen=True):
+    concurrency_mode: Literal["requests", "tokens", "hybrid"] = "requests"
+    max_concurrency: Annotated[int, Meta(gt=0, description="Requests for each endpoint.")] = 100
+    max_token_concurrency: Annotated[int, Meta(gt=0, description="Tokens for each endpoint.")] = 1_000_000
+    headroom: Headroom = 0.0
+
+
+class ConcurrencyDetector(SaturationDetector[ConcurrencyParams], Filter[ConcurrencyParams]):
+    """Saturation is what we have in flight over the pool's capacity."""
+
+    def saturation(self, endpoints: Sequence[Endpoint]) -> float:
+        return round(sum(map(self._fullness, endpoints)) / len(endpoints), 9)
+
+    def filter(self, request: Request, endpoints: Sequence[Endpoint]) -> list[Endpoint]:
+        return [e for e in endpoints if self._fullness(e) < 1 + self.params.headroom]
+
+    def _fullness(self, e: Endpoint) -> float:
+        params = self.params
+        requests, tokens = (
+            e.in_flight / params.max_concurrency,
+            e.pending_tokens / params.max_token_concurrency,
+        )
+        return {"requests": requests, "tokens": tokens}.get(params.concurrency_mode, max(requests, tokens))
+
+
+class ProbabilisticParams(Thresholds, frozen=True):
+    k: Annotated[float, Meta(ge=0)] = 300.0
+    power: Annotated[float, Meta(gt=0, le=100)] = 5.0
+
+
+class ProbabilisticAdmitter(Admitter[ProbabilisticParams]):
+    """Rejects sheddable requests with probability `k` x saturation to the `power`."""
+
+    def admit(self, request: Request, endpoints: Sequence[Endpoint]) -> bool:
+        if request.priority >= 0:
+            return True
+        saturation = min(self.params.saturation(endpoints), 100.0)
+        return bool(self.context.random.random() >= self.params.k * saturation**self.params.power)
+
+
+class GlobalStrictFairness(FairnessPolicy[Params]):
+    """The best head across all flows goes first."""
+
+    def choose(self, heads: Sequence[tuple[float, Request]]) -> Request:
+        return min(heads, key=lambda head: head[0])[1]
+
+
+class RoundRobinFairness(FairnessPolicy[Params]):
+    """Flows take turns."""
+
+    def choose(self, heads: Sequence[tuple[float, Request]]) -> Request:
+        return heads[0][1]
+
+
+class FcfsOrdering(OrderingPolicy[Params]):
+    """In order of arrival."""
+
+    def order(self, request: Request) -> float:
+        return request.arrived_at
+
+
+class StaticLimitParams(Params, frozen=True):
+    threshold: Annotated[float, Meta(gt=0)] = 1.0
+
+
+class StaticUsageLimit(UsageLimitPolicy[StaticLimitParams]):
+    """Every priority waits from the same saturation."""
+
+    def ceiling(self, priority: int) -> float:
+        return self.params.threshold
+
+
+class AgentParams(Params, frozen=True):
+    additional_session_headers: Annotated[
+        tuple[str, ...], Meta(description="Tried before the usual ones.")
+    ] = ()
+
+
+class AgentIdentity(Plugin[AgentParams]):
+    """Takes the fairness id from a coding agent's session header, where the request has none."""
+
+    def received(self, request: Request) -> None:
+        usual = ("x-claude-code-session-id", "x-session-affinity", "session-id", "session_id")
+        for name in (*self.params.additional_session_headers, *usual):
+            request.fairness_id = request.fairness_id or request.headers.get(name.lower(), "")

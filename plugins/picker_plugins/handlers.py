@@ -1,0 +1,172 @@
+"""Profile handlers, and the deciders of prefill/decode disaggregation."""
+
+from collections.abc import Callable
+from typing import Annotated, Literal
+
+from picker.api import (
+    Context,
+    Decider,
+    Decision,
+    Endpoint,
+    Meta,
+    Need,
+    Params,
+    Plugin,
+    ProfileHandler,
+    ProfileResult,
+    Request,
+)
+from picker_plugins.prefix import ProducerName
+
+Run = Callable[[str], ProfileResult]
+PrimaryPort = Annotated[
+    int, Meta(ge=0, le=65535, description="Dial this port, and name the pick in `x-data-parallel-host-port`.")
+]
+
+
+def _only_profile(context: Context) -> str:
+    if len(context.profiles()) != 1:
+        raise ValueError(f"handles one profile, and there are {len(context.profiles())}")
+    return context.profiles()[0]
+
+
+def _through_primary_port(decision: Decision, port: int) -> None:
+    if port and decision.picked:
+        decision.port = port
+        decision.request_headers["x-data-parallel-host-port"] = decision.picked[0].address
+
+
+def _name_helpers(decision: Decision, prefill_profile: str, encode_profile: str) -> None:
+    """The decode pod's sidecar calls the pods named in these headers."""
+    if (prefill := decision.profiles.get(prefill_profile)) and prefill.picked:
+        decision.request_headers["x-prefiller-host-port"] = prefill.picked[0].address
+    if (encode := decision.profiles.get(encode_profile)) and encode.picked:
+        decision.request_headers["x-encoder-hosts-ports"] = ",".join(e.address for e in encode.picked)
+
+
+class SingleProfileHandler(ProfileHandler[Params]):
+    """Runs the only profile."""
+
+    def __init__(self, name: str, params: Params, context: Context) -> None:
+        super().__init__(name, params, context)
+        self._profile = _only_profile(context)
+
+    def handle(self, request: Request, decision: Decision, run: Run) -> None:
+        decision.primary = self._profile
+        run(self._profile)
+
+
+class DataParallelParams(Params, frozen=True):
+    primary_port: PrimaryPort = 8000
+
+
+class DataParallelProfileHandler(ProfileHandler[DataParallelParams]):
+    """Runs the only profile over a pod's ranks, and routes to that pod's primary port."""
+
+    def __init__(self, name: str, params: DataParallelParams, context: Context) -> None:
+        super().__init__(name, params, context)
+        self._profile = _only_profile(context)
+
+    def handle(self, request: Request, decision: Decision, run: Run) -> None:
+        decision.primary = self._profile
+        run(self._profile)
+        _through_primary_port(decision, self.params.primary_port)
+
+
+class Stages(Params, frozen=True):
+    decode: str = "decode"
+    prefill: str = "prefill"
+    encode: str = "encode"
+
+
+class Deciders(Params, frozen=True):
+    prefill: Annotated[str, Meta(description="A decider's name. Without one the stage is skipped.")] = ""
+    encode: str = ""
+
+
+class DisaggParams(Params, frozen=True):
+    profiles: Stages = Stages()
+    deciders: Deciders = Deciders()
+    stage_order: Literal["decode-first", "prefill-first"] = "decode-first"
+    primary_port: PrimaryPort = 0
+
+
+class DisaggProfileHandler(ProfileHandler[DisaggParams]):
+    """Picks a decode pod, then encode and prefill pods where their deciders agree."""
+
+    def __init__(self, name: str, params: DisaggParams, context: Context) -> None:
+        super().__init__(name, params, context)
+        if params.profiles.decode not in context.profiles():
+            raise ValueError(f"no profile is named {params.profiles.decode!r}; set profiles.decode")
+        if params.stage_order == "prefill-first" and params.deciders.prefill:
+            raise ValueError("prefill-first always prefills, so it takes no deciders.prefill")
+        stages = {
+            params.profiles.encode: params.deciders.encode,
+            params.profiles.prefill: params.deciders.prefill,
+        }
+        deciders = {profile: context.plugin(name, Decider) for profile, name in stages.items() if name}
+        self._deciders = {
+            profile: each for profile, each in deciders.items() if profile in context.profiles()
+        }
+
+    def handle(self, request: Request, decision: Decision, run: Run) -> None:
+        stages = self.params.profiles
+        if self.params.stage_order == "prefill-first" and stages.prefill in self.context.profiles():
+            run(stages.prefill)
+        decision.primary = stages.decode
+        if not run(stages.decode).picked:
+            return
+        for profile, decider in self._deciders.items():
+            if decider.disaggregate(request, decision.picked[0]):
+                run(profile)
+        if (prefill := decision.profiles.get(stages.prefill)) and prefill.picked:
+            decision.prefill = prefill.picked[0]
+        _name_helpers(decision, stages.prefill, stages.encode)
+        _through_primary_port(decision, self.params.primary_port)
+
+
+class HeadersParams(Params, frozen=True):
+    prefill_profile: str = "prefill"
+    encode_profile: str = "encode"
+
+
+class DisaggHeadersHandler(Plugin[HeadersParams]):
+    """Names the prefill and encode picks in request headers, as `disagg-profile-handler` does itself."""
+
+    def routed(self, request: Request, decision: Decision) -> None:
+        _name_helpers(decision, self.params.prefill_profile, self.params.encode_profile)
+
+
+class PrefixDeciderParams(Params, frozen=True):
+    non_cached_tokens: Annotated[int, Meta(ge=0, description="Prefill from this many; 0 is never.")] = 0
+    prompt_tokens: Annotated[int, Meta(ge=0, description="Shorter prompts stay on the decode pod.")] = 0
+    prefix_match_info_producer_name: ProducerName = ""
+
+
+class PrefixBasedDecider(Decider[PrefixDeciderParams]):
+    """Prefills remotely only when the decode pod lacks enough of the prompt, counting every tier."""
+
+    needs = Need.PREFIX
+
+    def disaggregate(self, request: Request, decode: Endpoint) -> bool:
+        params, length = self.params, request.prompt_tokens
+        missing = length - request.match(decode, params.prefix_match_info_producer_name).tokens
+        return (
+            bool(request.prompts)
+            and 0 < params.non_cached_tokens <= missing
+            and length >= params.prompt_tokens
+        )
+
+
+class AlwaysDecider(Decider[Params]):
+    """Always prefills remotely."""
+
+    def disaggregate(self, request: Request, decode: Endpoint) -> bool:
+        return True
+
+
+class MultimodalDecider(Decider[Params]):
+    """Encodes remotely whenever the request has media."""
+
+    def disaggregate(self, request: Request, decode: Endpoint) -> bool:
+        return request.has_media

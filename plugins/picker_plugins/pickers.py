@@ -1,0 +1,44 @@
+"""Pickers: from total scores to a winner and its fallbacks."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated
+
+from picker.api import Endpoint, Meta, Params, Picker
+
+
+class PickerParams(Params, frozen=True):
+    max_num_of_endpoints: Annotated[int, Meta(description="More than one makes a fallback list.")] = 1
+
+    @property
+    def count(self) -> int:
+        return max(self.max_num_of_endpoints, 1)
+
+
+class MaxScorePicker(Picker[PickerParams]):
+    """The highest total wins; exact ties are drawn at random."""
+
+    def pick(self, endpoints: Sequence[Endpoint], totals: Sequence[float]) -> list[Endpoint]:
+        random = self.context.random
+        if self.params.count == 1:
+            best = max(totals)
+            return [random.choice([e for e, total in zip(endpoints, totals, strict=True) if total == best])]
+        order = sorted(range(len(endpoints)), key=lambda n: (-totals[n], random.random()))
+        return [endpoints[n] for n in order[: self.params.count]]
+
+
+class RandomPicker(Picker[PickerParams]):
+    """Any candidate, whatever its score."""
+
+    def pick(self, endpoints: Sequence[Endpoint], totals: Sequence[float]) -> list[Endpoint]:
+        return self.context.random.sample(endpoints, min(self.params.count, len(endpoints)))
+
+
+class WeightedRandomPicker(Picker[PickerParams]):
+    """A draw in proportion to the totals."""
+
+    def pick(self, endpoints: Sequence[Endpoint], totals: Sequence[float]) -> list[Endpoint]:
+        random = self.context.random
+        # The earliest of exponential clocks: the same order as sorting by U ** (1 / score).
+        draws = [(random.expovariate(t) if t > 0 else math.inf, random.random()) for t in totals]
+        return [endpoints[n] for n in sorted(range(len(draws)), key=draws.__getitem__)[: self.params.count]]

@@ -1,0 +1,135 @@
+"""The real router with no sockets and a clock that the test moves."""
+
+import json
+import time
+from collections import Counter
+from random import Random
+
+import msgspec
+
+from picker.api import Endpoint, Prompt, Request
+from picker.core.config import loader
+from picker.core.metrics_page import Metrics
+from picker.core.router import Router
+from picker.core.ticket import Ending, Usage
+from picker.kv.keys import pack, root_key
+
+A, B, C = "10.0.0.1:8000", "10.0.0.2:8000", "10.0.0.3:8000"
+
+
+def config_text(*plugins, **fields):
+    """Each plugin is a type, or a pair of type and parameters."""
+    entries = [{"type": p} if isinstance(p, str) else {"type": p[0], "parameters": p[1]} for p in plugins]
+    document = {"apiVersion": "llm-d.ai/v1alpha1", "kind": "EndpointPickerConfig", "plugins": entries}
+    return json.dumps({**document, **fields})
+
+
+def blend(precise=None, prefix=3, queue=2, kv=2):
+    """The weights of the KServe manifest."""
+    weights = {
+        "precise-prefix-cache-scorer": prefix,
+        "queue-scorer": queue,
+        "kv-cache-utilization-scorer": kv,
+    }
+    profile = {"name": "default", "plugins": [{"pluginRef": n, "weight": w} for n, w in weights.items()]}
+    plugins = [("precise-prefix-cache-scorer", precise or {}), "queue-scorer", "kv-cache-utilization-scorer"]
+    return config_text(*plugins, schedulingProfiles=[profile])
+
+
+def ids(count, seed=0):
+    random = Random(seed)
+    return [random.randrange(100, 40_000) for _ in range(count)]
+
+
+def hashes(tokens, block_size=16, space=0):
+    """Opaque engine hashes for the whole blocks of `tokens`."""
+    ends = range(block_size, len(tokens) + 1, block_size)
+    return [hash((space, *tokens[:end])) & (2**64 - 1) for end in ends]
+
+
+def stored(tokens, first=0, end=None, block_size=16, space=0, **fields):
+    """vLLM's event for blocks `first` to `end` of a prompt."""
+    chain = hashes(tokens, block_size, space)[:end]
+    return {
+        "type": "BlockStored",
+        "block_hashes": chain[first:],
+        "parent_block_hash": chain[first - 1] if first else None,
+        "token_ids": tokens[first * block_size : len(chain) * block_size],
+        "block_size": block_size,
+        "medium": "GPU",
+        "extra_keys": None,
+        **fields,
+    }
+
+
+def removed(tokens, first=0, end=None, block_size=16, space=0, **fields):
+    chain = hashes(tokens, block_size, space)[first:end]
+    return {"type": "BlockRemoved", "block_hashes": chain[::-1], "medium": "GPU", **fields}
+
+
+CLEARED = {"type": "AllBlocksCleared"}
+
+
+def frames(publisher, sequence, events, rank=0):
+    payload = msgspec.msgpack.encode([time.time(), list(events), rank])
+    return [f"kv@{publisher}@model".encode(), sequence.to_bytes(8, "big"), payload]
+
+
+def request(tokens=(), salt=None, adapter=None, **fields):
+    prompts = [Prompt(pack(tokens), root_key(adapter, salt))] if tokens else []
+    return Request(prompts=prompts, prompt_tokens=len(tokens), token_source="ids", **fields)
+
+
+class Rig:
+    def __init__(self, config=None, addresses=(A, B), extra_types=None, labels=None):
+        self.time = 100.0
+        if not isinstance(config, loader.Config):
+            config = loader.load(config or blend(), "test.yaml", extra_types)
+        self.router = Router(config, lambda: self.time, Random(1))
+        self.sequences = Counter()
+        self.set_pool(addresses, labels)
+
+    def set_pool(self, addresses, labels=None):
+        self.router.set_endpoints(Endpoint(a, labels=(labels or {}).get(a, {})) for a in addresses)
+        for address in addresses:
+            self.scrape(address)
+
+    def endpoint(self, address):
+        return self.router.pool.members[address].endpoint
+
+    def scrape(self, address, **metrics):
+        self.router.scraped(self.router.pool.members[address], Metrics(**metrics), self.time)
+
+    def publish(self, publisher, *events, rank=0, sequence=None):
+        sequence = self.sequences[publisher, rank] if sequence is None else sequence
+        self.sequences[publisher, rank] = sequence + 1
+        self.router.feed.receive(frames(publisher, sequence, events, rank))
+
+    def advance(self, seconds):
+        self.time += seconds
+        self.router.tick()
+
+    def match(self, address, asked, **fields):
+        asked = asked if isinstance(asked, Request) else request(asked, **fields)
+        self.router.explain(asked)
+        return asked.match(self.endpoint(address))
+
+    def cached(self, address, asked, **fields):
+        return self.match(address, asked, **fields).tokens
+
+    def scores(self, name, asked=None):
+        decision, _ = self.router.explain(asked or request())
+        return list(decision.profiles[decision.primary].scores[name])
+
+    def submit(self, tokens=(), to=None, **fields):
+        return self.router.submit(request(tokens, subset=to and frozenset([to]), **fields))
+
+    def finish(self, ticket, status=200, cached_tokens=None):
+        self.router.responded(ticket, status)
+        usage = None if cached_tokens is None else Usage(ticket.request.prompt_tokens, 1, cached_tokens)
+        self.router.release(ticket, Ending(usage))
+
+    def serve(self, tokens=(), status=200, **fields):
+        ticket = self.submit(tokens, **fields)
+        self.finish(ticket, status)
+        return ticket.outcome.destinations[0]
