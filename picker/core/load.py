@@ -13,8 +13,9 @@ from picker.kv.claims import Claim
 
 # Until a pod has shown its own speed. It only paces prefill that events cannot show.
 ASSUMED_TOKENS_PER_S = 16_000.0
-_SPEED_MEMORY_TOKENS = 200_000
-_SPEED_MIN_TOKENS = 1024
+_SPEED_MEMORY_TOKENS = 2_000_000  # enough that a few long contexts, which are slower, average out
+_SPEED_MIN_TOKENS = 4096  # one chunk this large, or many smaller ones
+_SPEED_MAX_SURPRISE = 2.0
 
 
 @dataclass(eq=False, slots=True)
@@ -70,6 +71,11 @@ class Load:
         endpoint.pending_tokens -= reservation.held_tokens
 
     def scraped(self, started_at: float) -> None:
+        endpoint = self._endpoint
+        if not self._sampled_tokens and not endpoint.waiting and endpoint.running >= endpoint.in_flight:
+            # This pod may publish no events. All its requests run, and only the newest can be mid-prefill.
+            for each in list(self.prefilling)[:-1]:
+                self.prefilled(each, started_at)
         for each in [
             r for r in self._unscraped if r.prefilled_at is not None and r.prefilled_at <= started_at
         ]:
@@ -120,8 +126,13 @@ class Load:
             self._endpoint.unscraped_tokens -= reservation.prompt_tokens
 
     def _learn_speed(self, tokens: int, seconds: float) -> None:
+        endpoint = self._endpoint
+        if endpoint.prefill_tokens_per_s:
+            # A long silence is more often a wait for KV than a slow prefill.
+            seconds = min(seconds, _SPEED_MAX_SURPRISE * tokens / endpoint.prefill_tokens_per_s)
+        # Each sample counts by its size, since the time of a small chunk is mostly that of the decodes.
         kept = max(1 - tokens / _SPEED_MEMORY_TOKENS, 0.0)
-        self._sampled_tokens = self._sampled_tokens * kept + tokens
-        self._sampled_s = self._sampled_s * kept + seconds
-        if self._sampled_tokens >= _SPEED_MIN_TOKENS and self._sampled_s > 0:
-            self._endpoint.prefill_tokens_per_s = self._sampled_tokens / self._sampled_s
+        self._sampled_tokens = self._sampled_tokens * kept + tokens * tokens
+        self._sampled_s = self._sampled_s * kept + tokens * seconds
+        if self._sampled_tokens >= _SPEED_MIN_TOKENS**2 and self._sampled_s > 0:
+            endpoint.prefill_tokens_per_s = self._sampled_tokens / self._sampled_s

@@ -1,22 +1,101 @@
-"""The default policy: send a request where it costs least, counted in tokens of work."""
+"""The default policy: send a request where it costs least, to itself and to others.
 
+Every cost is counted in tokens of prefill, so none depends on how fast the hardware is. docs/routing.md
+gives the reason for each term.
+"""
+
+from collections import Counter, deque
 from collections.abc import Sequence
 
-from picker.api import Endpoint, Need, Params, Request, Scorer
+from picker.api import Context, Decision, Endpoint, Match, Need, Params, Request, Scorer
+
+# Prefilling a token that another pod holds costs others too, and more the more requests run here: it
+# stalls their decodes, and evicts what they would have come back for.
+_STALL = 0.3
+_LEAVING = 256.0  # load is known only to about one request, so a smaller difference moves no prefix
+# Decodes share their steps, whose time grows with the context that they read and with their number.
+_CONTEXT = 0.07
+_REQUEST_TOKENS = 1024
+# Running requests grow into the last of the KV. What does not fit waits for a whole reply to end.
+_USABLE_KV = 0.9
+_OVERFLOW = 2.0
+_ASSUMED_CAPACITY_TOKENS = 500_000
+_STALE = _CONTEXT * _ASSUMED_CAPACITY_TOKENS  # a pod without metrics looks as if its cache were in use
+# Learned speeds vary with the prompts that a pod happened to get. This close to the fastest is as fast.
+_SAME_SPEED = 0.7
+# Another copy of a prefix is half price once each copy has served this many of the recent requests.
+_HOT_USES = 48
+_RECENT_REQUESTS_PER_POD, _MAX_RECENT_REQUESTS = 256, 65_536
 
 
 class CostScorer(Scorer[Params]):
-    """The cheapest endpoint scores 1, and the others its cost over theirs."""
+    """Prices the wait, the cache miss and the load in tokens. The cheapest endpoint scores 1, and the
+    others its cost over theirs."""
 
     needs = Need.EVENTS
 
+    def __init__(self, name: str, params: Params, context: Context) -> None:
+        super().__init__(name, params, context)
+        self._recent: deque[int | None] = deque()  # the prefix that each request could reuse
+        self._uses: Counter[int | None] = Counter()
+
     def score(self, request: Request, endpoints: Sequence[Endpoint]) -> list[float]:
-        tokens = request.prompt_tokens + 1
-        costs = [
-            e.backlog_tokens
-            + (tokens - m.weighted_tokens) * (4 + 0.05 * e.in_flight)
-            + 0.01 * e.in_flight_tokens
-            for e, m in zip(endpoints, request.matches(endpoints), strict=True)
-        ]
+        matches = request.matches(endpoints)
+        held = [match.weighted_tokens for match in matches]
+        best = max(held)
+        uses_per_copy = self._uses[_prefix(request, matches[held.index(best)])] / held.count(best)
+        price = 1 / (1 + (uses_per_copy / _HOT_USES) ** 2)
+        leaving, stall = _LEAVING * price, _STALL * price
+        tokens = max(request.prompt_tokens, best) + 1.0
+        stranger_tokens = max(tokens, _REQUEST_TOKENS)  # a queued request that we did not send
+        fast = _SAME_SPEED * max([e.prefill_tokens_per_s for e in endpoints])
+
+        costs = []
+        # This runs for every endpoint of every request, so it calls nothing, not even `max`.
+        for e, cached in zip(endpoints, held, strict=True):
+            requests, context = e.in_flight, e.in_flight_tokens + 0.0
+            prefill = tokens - cached + e.backlog_tokens
+            if e.fresh:
+                capacity = e.kv_capacity_tokens or _ASSUMED_CAPACITY_TOKENS
+                used = e.kv_usage * capacity
+                overflow = used + prefill - _USABLE_KV * capacity
+                cost = _OVERFLOW * overflow if overflow > 0.0 else 0.0
+                if used > context:
+                    context = used
+                if (strangers := e.running + e.waiting - requests) > 0:
+                    requests += strangers
+                    prefill += stranger_tokens * (strangers if strangers < e.waiting else e.waiting)
+            else:
+                cost = _STALE
+            if cached < best:
+                cost += leaving
+                prefill += (best - cached) * stall * requests
+            if 0.0 < e.prefill_tokens_per_s < fast:
+                prefill *= fast / e.prefill_tokens_per_s
+            costs.append(cost + prefill + _CONTEXT * (context + _REQUEST_TOKENS * requests))
         least = min(costs)
         return [least / cost for cost in costs]
+
+    def routed(self, request: Request, decision: Decision) -> None:
+        result = next((each for each in decision.profiles.values() if self.name in each.scores), None)
+        if result is None:
+            return
+        matches = request.matches(result.candidates)
+        held = [match.weighted_tokens for match in matches]
+        prefix = _prefix(request, matches[held.index(max(held))])
+        self._recent.append(prefix)
+        self._uses[prefix] += 1
+        pods = len(result.candidates) + len(result.eliminated)
+        while len(self._recent) > min(_RECENT_REQUESTS_PER_POD * pods, _MAX_RECENT_REQUESTS):
+            oldest = self._recent.popleft()
+            self._uses[oldest] -= 1
+            if not self._uses[oldest]:
+                del self._uses[oldest]
+
+
+def _prefix(request: Request, match: Match) -> int | None:
+    """The key of the last block that matches. A conversation's moves on every turn, so it is never hot."""
+    if not (match.tokens and request.prompts):
+        return None
+    keys = request.prompts[0].keys(match.block_size)
+    return keys[min(match.tokens // match.block_size, len(keys)) - 1] if keys else None

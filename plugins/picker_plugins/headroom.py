@@ -23,8 +23,11 @@ class KvHeadroomGate(Gate[HeadroomParams]):
         return [e for e in endpoints if e.fresh and _free_percent(e) >= self.params.min_free_percent]
 
 
-def _free_percent(endpoint: Endpoint) -> float:
-    if endpoint.kv_capacity_tokens:
-        return 100 * (1 - endpoint.kv_usage - endpoint.unscraped_tokens / endpoint.kv_capacity_tokens)
+def _free_percent(e: Endpoint) -> float:
+    # A request in the pod's own queue holds no KV yet, or has just lost it to a preemption.
+    queued_tokens = e.waiting * e.in_flight_tokens / e.in_flight if e.in_flight else 0
+    promised_tokens = max(e.unscraped_tokens, queued_tokens)
+    if e.kv_capacity_tokens:
+        return 100 * (1 - e.kv_usage - promised_tokens / e.kv_capacity_tokens)
     # With no capacity to measure a reservation by, let each one show in a scrape before the next goes.
-    return 0.0 if endpoint.unscraped_tokens else 100 * (1 - endpoint.kv_usage)
+    return 0.0 if promised_tokens else 100 * (1 - e.kv_usage)
