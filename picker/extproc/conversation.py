@@ -1,0 +1,239 @@
+"""One HTTP request's conversation with Envoy: messages in, replies and news out.
+
+    HEADERS --body to come--> BODY --last chunk or trailers--> ROUTING --route--> FORWARDED
+       `------no body, or none that we will see---------------^   `--rejection--> CLOSED
+
+In full-duplex mode Envoy forwards only the bytes that come back, and the headers must be answered before
+any of them. In buffered mode it sends no body until the headers are answered, so the pick rides on the
+answer to the body. We never end the stream: closing a duplex stream early corrupts the reply in silence.
+"""
+
+import uuid
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from picker.core import errors
+from picker.core.errors import Rejection
+from picker.core.ticket import Ending, Route
+from picker.extproc import ext_proc_pb2 as pb
+from picker.extproc import messages
+from picker.extproc.rewrite import ReverseRewrite
+from picker.extproc.usage import UsageScanner
+
+MAX_BODY_BYTES = 64 << 20
+MAX_BUFFERED_BYTES = 1 << 30
+# Gateways and sidecars dial the addresses in these, so a client must never be the one to set them.
+ROUTING_HEADERS = (
+    messages.DESTINATION,
+    f"{messages.DESTINATION}-served",
+    f"{messages.DESTINATION}-subset",
+    "x-prefiller-host-port",
+    "x-prefiller-url",
+    "x-encoder-hosts-ports",
+    "x-data-parallel-host-port",
+    "x-kv-cache-source-host-port",
+)
+
+
+class State(Enum):
+    HEADERS = auto()
+    BODY = auto()
+    ROUTING = auto()
+    FORWARDED = auto()
+    CLOSED = auto()
+
+
+@dataclass(slots=True)
+class Ask:
+    """The request is complete. Answer with `Conversation.answer`."""
+
+    body: bytes | None  # None where there is one that we do not get to see; empty where there is none
+
+
+@dataclass(slots=True)
+class Refused:
+    rejection: Rejection
+
+
+@dataclass(slots=True)
+class Responded:
+    status: int
+    served: str | None
+
+
+class FirstChunk:
+    pass
+
+
+Output = pb.ProcessingResponse | Ask | Refused | Responded | FirstChunk
+
+
+@dataclass
+class Buffers:
+    """The limits on request bodies, shared by all conversations of a process."""
+
+    max_body_bytes: int = MAX_BODY_BYTES
+    max_total_bytes: int = MAX_BUFFERED_BYTES
+    used_bytes: int = 0
+
+
+class Conversation:
+    def __init__(self, buffers: Buffers) -> None:
+        self.state = State.HEADERS
+        self.headers: dict[str, str] = {}
+        self.subset: frozenset[str] | None = None
+        # An Envoy too old to tell us its modes is taken to use upstream's.
+        self.request_mode = self.reply_mode = pb.FULL_DUPLEX_STREAMED
+        self._buffers = buffers
+        self._chunks: list[bytes] = []
+        self._held_bytes = 0
+        self._last_phase = ""  # the message that completed the request
+        self._new_id = False
+        self._route: Route | None = None
+        self._reverse: ReverseRewrite | None = None
+        self._usage = UsageScanner()
+        self._reply_bytes = 0
+
+    def receive(self, message: pb.ProcessingRequest) -> list[Output]:
+        phase = message.WhichOneof("request")
+        if phase is None or self.state is State.CLOSED:
+            return []
+        if phase == "response_body":
+            return self._reply_chunk(message.response_body)
+        if phase == "response_headers":
+            return self._reply_headers(message)
+        if phase == "response_trailers":
+            held = self._reverse.feed(b"", last=True) if self._reverse else b""
+            return [
+                *(messages.pieces("response_body", held, False) if held else ()),
+                messages.acknowledge(phase),
+            ]
+        if self.state is State.FORWARDED or self.state is State.ROUTING:
+            return [messages.acknowledge(phase)]
+        if message.HasField("protocol_config"):
+            self.request_mode = message.protocol_config.request_body_mode
+            self.reply_mode = message.protocol_config.response_body_mode
+        if message.HasField("metadata_context"):
+            subset = messages.read_subset(message.metadata_context)
+            self.subset = self.subset if subset is None else subset
+        if phase == "request_headers":
+            return self._request_headers(message.request_headers)
+        if self.state is State.HEADERS:
+            return self._refuse(
+                errors.internal("the gateway must send request headers: request_header_mode SEND")
+            )
+        if phase == "request_trailers":
+            return self._ask(phase)
+        return self._request_chunk(message.request_body)
+
+    def answer(
+        self, outcome: Route | Rejection, new_body: bytes | None = None, reverse: ReverseRewrite | None = None
+    ) -> list[pb.ProcessingResponse]:
+        body = b"".join(self._chunks) if new_body is None else new_body
+        self.close()
+        if isinstance(outcome, Rejection):
+            return [messages.immediate(outcome)]
+        self.state, self._route = State.FORWARDED, outcome
+        self._reverse = reverse if self.reply_mode != pb.NONE else None
+        headers, phase = dict(outcome.request_headers), self._last_phase
+        if self._new_id:
+            headers["x-request-id"] = self.headers["x-request-id"]
+        remove = [name for name in ROUTING_HEADERS if name in self.headers]
+        duplex = self.request_mode == pb.FULL_DUPLEX_STREAMED and phase != "request_headers"
+        # Envoy drops the length of a duplex body, since the processor may change it.
+        if new_body is not None or (duplex and body and phase == "request_body"):
+            headers["content-length"] = str(len(body))
+        if duplex:
+            replies = [messages.destination("request_headers", outcome, headers, remove)]
+            replies += messages.pieces("request_body", body, end_of_stream=phase == "request_body")
+            return replies if phase == "request_body" else [*replies, messages.acknowledge(phase)]
+        if phase == "request_trailers":  # buffered, with no body: the headers have already gone on
+            return [messages.acknowledge(phase)]
+        reply = messages.destination(phase, outcome, headers, remove)
+        if new_body is not None:
+            reply.request_body.response.body_mutation.body = new_body
+        return [reply]
+
+    def close(self) -> None:
+        """Let go of the request's body. Safe to repeat."""
+        self._buffers.used_bytes -= self._held_bytes
+        self.state, self._chunks, self._held_bytes = State.CLOSED, [], 0
+
+    def ending(self) -> Ending:
+        return Ending(self._usage.result() if self._reply_bytes else None, self._reply_bytes)
+
+    def _request_headers(self, message: pb.HttpHeaders) -> list[Output]:
+        if self.state is not State.HEADERS:
+            return self._refuse(errors.internal("the gateway sent request headers twice"))
+        self.state, self.headers = State.BODY, messages.read_headers(message)
+        if not self.headers.get("x-request-id"):
+            self.headers["x-request-id"], self._new_id = str(uuid.uuid4()), True
+        if message.end_of_stream:
+            return self._ask("request_headers")
+        length = self.headers.get("content-length", "")
+        if length.isdecimal() and (len(length) > 18 or int(length) > self._buffers.max_body_bytes):
+            return self._too_large()
+        if self.request_mode == pb.FULL_DUPLEX_STREAMED:
+            return []
+        if self.request_mode not in (pb.BUFFERED, pb.BUFFERED_PARTIAL):
+            return self._ask("request_headers", visible=False)  # the headers go on before any body comes
+        reply = messages.acknowledge("request_headers")
+        if forged := [name for name in ROUTING_HEADERS if name in self.headers]:
+            messages.mutate(reply.request_headers.response.header_mutation, {}, forged)
+        return [reply]
+
+    def _request_chunk(self, message: pb.HttpBody) -> list[Output]:
+        chunk, buffers = message.body, self._buffers
+        if self._held_bytes + len(chunk) > buffers.max_body_bytes:
+            return self._too_large()
+        if buffers.used_bytes + len(chunk) > buffers.max_total_bytes:
+            limit = f"{buffers.max_total_bytes} bytes (--max-buffered-size)"
+            return self._refuse(errors.saturated(f"the picker already holds request bodies of {limit}"))
+        if chunk:
+            self._chunks.append(chunk)
+            self._held_bytes += len(chunk)
+            buffers.used_bytes += len(chunk)
+        if message.end_of_stream or self.request_mode == pb.BUFFERED:
+            return self._ask("request_body")
+        return self._ask("request_body", visible=False) if self.request_mode == pb.BUFFERED_PARTIAL else []
+
+    def _ask(self, phase: str, visible: bool = True) -> list[Output]:
+        self.state, self._last_phase, self._chunks = State.ROUTING, phase, [b"".join(self._chunks)]
+        return [Ask(self._chunks[0] if visible else None)]
+
+    def _too_large(self) -> list[Output]:
+        message = f"the request body is over {self._buffers.max_body_bytes} bytes (--max-body-size)"
+        return self._refuse(Rejection(413, "PayloadTooLarge", message))
+
+    def _refuse(self, rejection: Rejection) -> list[Output]:
+        return [Refused(rejection), *self.answer(rejection)]
+
+    def _reply_headers(self, message: pb.ProcessingRequest) -> list[Output]:
+        reply = messages.acknowledge("response_headers")
+        if self._route is None:
+            return [reply]
+        status = messages.read_headers(message.response_headers).get(":status", "")
+        served, verdict = messages.read_served(message.metadata_context)
+        headers = dict(self._route.reply_headers)
+        if self._route.served_header:
+            headers[self._route.served_header] = verdict
+        if headers or self._reverse:
+            remove = ["content-length"] if self._reverse else []
+            messages.mutate(reply.response_headers.response.header_mutation, headers, remove)
+        return [reply, Responded(int(status) if status.isdecimal() and len(status) == 3 else 200, served)]
+
+    def _reply_chunk(self, message: pb.HttpBody) -> list[Output]:
+        chunk, duplex = message.body, self.reply_mode == pb.FULL_DUPLEX_STREAMED
+        outputs: list[Output] = [FirstChunk()] if chunk and not self._reply_bytes else []
+        self._reply_bytes += len(chunk)
+        self._usage.feed(chunk)
+        if self._reverse:
+            # Only a duplex stream lets us hand over held bytes before the trailers.
+            chunk = self._reverse.feed(chunk, last=message.end_of_stream or not duplex)
+        if duplex:
+            outputs += messages.pieces("response_body", chunk, message.end_of_stream)
+            return outputs
+        reply = messages.acknowledge("response_body")
+        if self._reverse:
+            reply.response_body.response.body_mutation.body = chunk
+        return [*outputs, reply]

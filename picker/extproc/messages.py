@@ -1,0 +1,107 @@
+"""Reading and building ext-proc messages."""
+
+from collections.abc import Iterable, Mapping
+
+import msgspec
+
+from picker.core.errors import Rejection
+from picker.core.ticket import Route
+from picker.extproc import ext_proc_pb2 as pb
+
+DESTINATION = "x-gateway-destination-endpoint"
+PIECE_BYTES = 62_000  # under Envoy's 64 KiB limit for one streamed piece
+_OVERWRITE = pb.HeaderValueOption.OVERWRITE_IF_EXISTS_OR_ADD
+_ERROR_TYPES = {400: "invalid_request_error", 412: "invalid_request_error", 413: "invalid_request_error"}
+
+
+def read_headers(message: pb.HttpHeaders) -> dict[str, str]:
+    return {
+        each.key.decode("latin-1").lower(): (each.raw_value or each.value).decode(errors="replace")
+        for each in message.headers.headers
+    }
+
+
+def read_subset(metadata: pb.Metadata) -> frozenset[str] | None:
+    hint = metadata.filter_metadata.get("envoy.lb.subset_hint")
+    value = hint.fields.get(f"{DESTINATION}-subset") if hint else None
+    if value is None:
+        return None
+    entries = [each.string_value for each in value.list_value.values] or [value.string_value]
+    return frozenset(address.strip() for entry in entries for address in entry.split(",")) - {""}
+
+
+def read_served(metadata: pb.Metadata) -> tuple[str | None, str]:
+    """The endpoint that answered, and what the conformance suite is to be told."""
+    namespace = metadata.filter_metadata.get("envoy.lb")
+    if namespace is None:
+        return None, "fail: missing envoy lb metadata"
+    value = namespace.fields.get(f"{DESTINATION}-served")
+    if value is None or not value.string_value:
+        return None, "fail: missing destination endpoint served metadata"
+    return value.string_value, value.string_value
+
+
+def mutate(mutation: pb.HeaderMutation, headers: Mapping[str, str], remove: Iterable[str] = ()) -> None:
+    for name, value in headers.items():
+        option = mutation.set_headers.add(append_action=_OVERWRITE)
+        option.header.key, option.header.raw_value = name.encode(), value.encode(errors="replace")
+    mutation.remove_headers.extend(name for name in remove if name not in headers)
+
+
+def acknowledge(phase: str) -> pb.ProcessingResponse:
+    """Continue, with nothing changed."""
+    reply = pb.ProcessingResponse()
+    answer = getattr(reply, phase)
+    (answer.response if isinstance(answer, pb.PhaseResponse) else answer).SetInParent()
+    return reply
+
+
+def destination(
+    phase: str, route: Route, headers: Mapping[str, str], remove: Iterable[str]
+) -> pb.ProcessingResponse:
+    reply, addresses = pb.ProcessingResponse(), ",".join(route.destinations)
+    common: pb.CommonResponse = getattr(reply, phase).response
+    common.clear_route_cache = True
+    mutate(common.header_mutation, {DESTINATION: addresses, **headers}, remove)
+    balancer = reply.dynamic_metadata.fields["envoy.lb"].struct_value
+    balancer.fields[DESTINATION].string_value = addresses
+    if route.scores is not None:
+        balancer.fields[f"{DESTINATION}-scores"].struct_value.update(route.scores)
+    if len(route.destinations) > 1:  # an ORIGINAL_DST cluster, as in config/envoy.yaml, takes no list
+        reply.dynamic_metadata.fields["kv-picker"].struct_value.fields[
+            "first"
+        ].string_value = route.destinations[0]
+    return reply
+
+
+def pieces(phase: str, body: bytes, end_of_stream: bool) -> list[pb.ProcessingResponse]:
+    """A body for a full-duplex stream, where Envoy forwards only what comes back."""
+    replies = []
+    for start in range(0, len(body) or 1, PIECE_BYTES):
+        reply = pb.ProcessingResponse()
+        piece = getattr(reply, phase).response.body_mutation.streamed_response
+        piece.body = body[start : start + PIECE_BYTES]
+        replies.append(reply)
+    piece.end_of_stream = end_of_stream
+    return replies
+
+
+def error_body(rejection: Rejection) -> bytes:
+    """OpenAI's error shape, which client libraries show to their users, around upstream's wording."""
+    kind = _ERROR_TYPES.get(
+        rejection.status, "rate_limit_error" if rejection.status == 429 else "server_error"
+    )
+    message = f"inference error: {rejection.code} - {rejection.message}"
+    return msgspec.json.encode(
+        {"error": {"message": message, "type": kind, "param": None, "code": rejection.status}}
+    )
+
+
+def immediate(rejection: Rejection) -> pb.ProcessingResponse:
+    reply = pb.ProcessingResponse()
+    answer, headers = reply.immediate_response, {"content-type": "application/json"}
+    answer.status.code, answer.body, answer.details = rejection.status, error_body(rejection), rejection.code
+    if rejection.dropped_reason:
+        headers["x-llm-d-request-dropped-reason"] = rejection.dropped_reason
+    mutate(answer.headers, headers)
+    return reply
