@@ -49,6 +49,7 @@ class Stream:
     held: deque[Frame] = field(default_factory=deque)  # live batches, while a replay is under way
     held_bytes: int = 0
     joining: bool = False
+    blind_at: float = float("-inf")  # when we last began to follow it in mid-sequence
 
     def follows(self, sequence: int) -> bool:
         return self.last is None or self.last < sequence <= max(self.last, self.broken_until) + 1
@@ -58,6 +59,7 @@ class Stream:
 class Stranger:
     """A topic that matches no endpoint, or several."""
 
+    publisher: str
     matches: list[str]
     first_at: float
     last_at: float
@@ -82,6 +84,7 @@ class Feed:
         self.counts: Counter[str] = Counter()
         self._early: deque[tuple[float, str, Frame]] = deque()  # from pods that are not discovered yet
         self._early_bytes = 0
+        self.last_stream_began_at = float("-inf")
 
     def receive(self, parts: Sequence[bytes], address: str | None = None) -> None:
         """One ZMQ message. `address` is the endpoint that we dialled for it, if we did."""
@@ -194,7 +197,9 @@ class Feed:
             return
         stranger = self.strangers.pop(topic, None)
         first_at = stranger.first_at if stranger and at - stranger.last_at < _EARLY_TTL_S else at
-        self.strangers[topic] = Stranger([each.address for each in matches[:8]], first_at, at)
+        self.strangers[topic] = Stranger(
+            _publisher(topic), [each.address for each in matches[:8]], first_at, at
+        )
         if len(self.strangers) > _MAX_STRANGERS:
             del self.strangers[next(iter(self.strangers))]
         if not matches:
@@ -210,6 +215,9 @@ class Feed:
             stream.held_bytes -= stream.held.popleft().size_bytes + 200
 
     def _apply(self, stream: Stream, frame: Frame) -> None:
+        if stream.last is None:
+            self.last_stream_began_at = self._now()
+            stream.blind_at = self.last_stream_began_at if frame.sequence else float("-inf")
         self._tracker.apply(stream.member, frame.batch)
         self.counts["applied"] += 1
         stream.last, stream.timestamp = frame.sequence, frame.batch.timestamp

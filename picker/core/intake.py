@@ -37,9 +37,12 @@ class PoolView:
     @classmethod
     def of(cls, router: Router, rewrites: Sequence[RewriteRule] = ()) -> "PoolView":
         pool = router.pool
-        models = {n: root for m in pool.members.values() for n, root in m.models.items() if root is not None}
         return cls(
-            list(pool.members), frozenset(pool.adapters), router.tracker.block_sizes(), models, rewrites
+            list(pool.members),
+            frozenset(pool.adapters),
+            router.tracker.block_sizes(),
+            pool.base_models,
+            rewrites,
         )
 
     def target_model(self, model: str, headers: Mapping[str, str], random: Random) -> str:

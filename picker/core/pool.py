@@ -54,12 +54,13 @@ class Pool:
         self.members: dict[str, Member] = {}  # by address
         self.endpoints: list[Endpoint] = []
         self.adapters: dict[str, None] = {}  # an ordered set
+        self.base_models: dict[str, str] = {}  # served name -> what the pods loaded it from
         self.version = 0  # moves with anything that preparing a request depends on
         self._aliases: dict[str, list[Endpoint]] = {}
         self._ailing: set[Member] = set()
 
-    def update(self, wanted: Iterable[Endpoint]) -> tuple[list[Endpoint], list[Member]]:
-        """Make the pool equal to `wanted`. Returns who joined and who left; a replaced pod does both."""
+    def update(self, wanted: Iterable[Endpoint]) -> list[Member]:
+        """Make the pool equal to `wanted`. Returns who left, which includes a pod that was replaced."""
         members = {}
         for each in wanted:
             member = self.members.get(each.address)
@@ -70,7 +71,6 @@ class Pool:
                 each.name = each.name or each.address
                 member = Member(each, Load(each))
             members[each.address] = member
-        joined = [m.endpoint for address, m in members.items() if self.members.get(address) is not m]
         left = [m for address, m in self.members.items() if members.get(address) is not m]
         self.members, self.endpoints = members, [member.endpoint for member in members.values()]
         self._ailing.difference_update(left)
@@ -79,8 +79,8 @@ class Pool:
             pod_name = re.sub(r"-rank-\d+$", "", endpoint.name)
             for alias in {endpoint.address, endpoint.host, pod_name, f"{endpoint.namespace}/{pod_name}"}:
                 self._aliases.setdefault(alias, []).append(endpoint)
-        self.version += 1
-        return joined, left
+        self._index_models()
+        return left
 
     def named(self, publisher: str, rank: int) -> Sequence[Endpoint]:
         """The endpoints that an event topic's `ip`, `ip:port` or pod name can mean."""
@@ -97,6 +97,7 @@ class Pool:
         member.scrape_problem, member.scraped_at, endpoint.fresh = None, started_at, True
         endpoint.waiting, endpoint.running = metrics.waiting, metrics.running
         endpoint.kv_usage, endpoint.attributes = metrics.kv_usage, metrics.attributes
+        self.version += endpoint.block_size != metrics.block_size
         endpoint.block_size, endpoint.kv_capacity_tokens = metrics.block_size, metrics.capacity_tokens
         endpoint.prefix_caching, endpoint.max_adapters = metrics.prefix_caching, metrics.max_adapters
         endpoint.running_adapters, endpoint.waiting_adapters = (
@@ -116,11 +117,15 @@ class Pool:
     def learn_models(self, member: Member, models: Mapping[str, str | None]) -> None:
         if models != member.models:
             member.models = models
-            for name, root in models.items():
-                if root is not None:
-                    self.adapters.pop(name, None)
-            self.version += 1
+            self._index_models()
         self.learn_adapters(name for name, root in models.items() if root is None)
+
+    def _index_models(self) -> None:
+        listed = (pair for member in self.members.values() for pair in member.models.items())
+        self.base_models = {name: root for name, root in listed if root is not None}
+        for name in self.base_models:
+            self.adapters.pop(name, None)
+        self.version += 1
 
     def learn_adapters(self, names: Iterable[str]) -> None:
         for name in names:

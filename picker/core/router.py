@@ -5,10 +5,11 @@ own picks.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from random import Random
 from typing import Any
 
-from picker.api import Decision, Endpoint, Plugin, Request
+from picker.api import NO_MATCH, Decision, Endpoint, Plugin, Request
 from picker.core import errors
 from picker.core.config.chain import Chain
 from picker.core.config.loader import Config
@@ -26,6 +27,7 @@ from picker.core.tracker import Lookup, Tracker
 TICK_S = 0.05  # how often the driver is to call `tick`
 RANK_HEADER = "x-data-parallel-rank"
 _ROLE_LABEL = "llm-d.ai/role"
+_TOKENS = attrgetter("tokens")
 
 
 class Router:
@@ -47,7 +49,7 @@ class Router:
     # What the pool looks like
 
     def set_endpoints(self, endpoints: Iterable[Endpoint]) -> None:
-        _, left = self.pool.update(endpoints)
+        left = self.pool.update(endpoints)
         for member in left:
             self.tracker.forget(member.endpoint)
             self._run_hooks("removed", member.endpoint)
@@ -93,6 +95,7 @@ class Router:
                     ticket, self.scheduler.broken(self.chain.band(request.priority).ordering, error).rejection
                 )
             else:
+                ticket.waited, ticket.enqueue_s = queued, self.now() - request.arrived_at
                 if not queued:
                     self._conclude(ticket, errors.saturated("the queue for this priority is full"))
         return ticket
@@ -164,7 +167,7 @@ class Router:
             if not ticket.request.reads_cache or (ticket.decision and ticket.decision.prefill):
                 cached = None
             served = ticket.status is not None and ticket.status < 300
-            ticket.index_error_tokens = self.unbook(ticket.booking, served, cached)
+            ticket.prediction_error_tokens = self.unbook(ticket.booking, served, cached)
             for observer in self.observers:
                 observer.finished(ticket, ending)
         self._dispatch()
@@ -174,16 +177,20 @@ class Router:
             self.queue.remove(ticket, served=False)
             self._conclude(ticket, rejection)
 
-    def saturation(self) -> float:
-        """That of the fuller stage, where a pool has separate prefill pods."""
-        endpoints, detector = self.pool.endpoints, self.chain.detector
-        prefill = [each for each in endpoints if each.labels.get(_ROLE_LABEL) == "prefill"]
-        stages = [prefill, [e for e in endpoints if e.labels.get(_ROLE_LABEL) != "prefill"]]
+    def saturations(self) -> dict[str, float]:
+        """By stage: a pool with separate prefill pods is as full as the fuller of the two."""
+        stages: dict[str, list[Endpoint]] = {}
+        for each in self.pool.endpoints:
+            stages.setdefault(
+                "prefill" if each.labels.get(_ROLE_LABEL) == "prefill" else "decode", []
+            ).append(each)
         try:
-            return max((detector.saturation(stage) for stage in stages if stage), default=1.0)
+            return {name: self.chain.detector.saturation(stage) for name, stage in stages.items()} or {
+                "decode": 1.0
+            }
         except Exception as error:
-            self.scheduler.failed(detector, error)
-            return 0.0
+            self.scheduler.failed(self.chain.detector, error)
+            return {"decode": 0.0}
 
     # Reservations; other replicas' are booked through here as well
 
@@ -226,7 +233,7 @@ class Router:
             if self.chain.config.flow_control:
                 if request.subset != frozenset() and (not self.pool.endpoints or self._at_ceiling(request)):
                     return False
-            elif request.priority < 0 and self.saturation() >= 1:
+            elif request.priority < 0 and max(self.saturations().values()) >= 1:
                 raise RejectedError(errors.SHED)
             outcome: Route | Rejection = self._decide(ticket)
         except NoRoomError:
@@ -240,7 +247,7 @@ class Router:
 
     def _at_ceiling(self, request: Request) -> bool:
         try:
-            return self.saturation() >= self.chain.usage_limit.ceiling(request.priority)
+            return max(self.saturations().values()) >= self.chain.usage_limit.ceiling(request.priority)
         except Exception as error:
             raise self.scheduler.broken(self.chain.usage_limit, error) from None
 
@@ -314,6 +321,7 @@ class Router:
                 raise RejectedError(errors.internal(f"{admitter.name} did not admit this request"))
         lookup = self._look_up(request, endpoints)
         ticket.lookup_s = self.now() - started
+        ticket.best_match = max(request.prefixes.get("", {}).values(), key=_TOKENS, default=NO_MATCH)
         decision = ticket.decision = Decision()
         ticket.timings = self.scheduler.schedule(request, endpoints, self.pool.ejected(started), decision)
         winner = decision.picked[0]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from picker.api import Decision, Request
+from picker.api import NO_MATCH, Decision, Match, Request
 from picker.core.errors import Rejection
 from picker.core.load import Reservation
 from picker.core.pool import Member
@@ -54,14 +54,17 @@ class Ticket:
     wake: Callable[[], None] | None = None  # called when a waiting ticket gets its outcome
     decision: Decision | None = None
     timings: Timings = field(default_factory=list)
+    best_match: Match = NO_MATCH  # the most that any endpoint held
     order: float = 0.0
+    waited: bool = False
+    enqueue_s: float = 0.0
     queued_s: float = 0.0
     scheduling_s: float = 0.0
     lookup_s: float = 0.0
     booking: Booking | None = None
     prefill_booking: Booking | None = None
     status: int | None = None  # of the reply
-    index_error_tokens: int | None = None  # predicted less reported, where the index is to blame
+    prediction_error_tokens: int | None = None  # predicted less reported cached tokens
     released: bool = False
 
 

@@ -112,7 +112,7 @@ class Tracker:
         for prompt, matches in zip(lookup.prompts, lookup.by_prompt, strict=True):
             match = matches.get(endpoint)
             claims.append(cache.claim(prompt, match.tokens if match else 0, expect))
-        placement = Placement(member, cache, claims, self._now(), expect and not self._is_silent(member))
+        placement = Placement(member, cache, claims, self._now(), expect and not self.is_silent(member))
         cache.requests += 1
         if len(claims) == 1 and claims[0].confirmed_blocks:
             placement.watched_key = claims[0].keys[claims[0].confirmed_blocks - 1]
@@ -120,7 +120,7 @@ class Tracker:
         return placement
 
     def release(self, placement: Placement, served: bool, cached_tokens: int | None) -> int | None:
-        """Returns by how many tokens the engine's `cached_tokens` contradicts the index, where it can."""
+        """Returns our prediction less the engine's `cached_tokens`, where the two can be compared."""
         cache, claims = placement.cache, placement.claims
         cache.requests -= 1
         if placement.watched_key is not None:
@@ -148,14 +148,13 @@ class Tracker:
         if not (placement.served and self._is_current(placement) and member.endpoint.prefix_caching):
             return
         heard = member.last_event_at is not None and member.last_event_at >= placement.placed_at
-        size = placement.cache.block_size
-        if not heard and any(c.prompt.exact_tokens - c.predicted_tokens > size for c in claims):
+        if not heard and any(claim.brought_new_blocks() for claim in claims):
             member.unannounced_requests += 1
-        if self._is_silent(member):
+        if self.is_silent(member):
             for claim in claims:
                 self._infer_on_gpu(placement, _SILENT, claim.prompt)
 
-    def _is_silent(self, member: Member) -> bool:
+    def is_silent(self, member: Member) -> bool:
         limit = 1 if member.last_event_at is None else _SILENT_AFTER_REQUESTS
         return member.unannounced_requests >= limit
 
@@ -187,16 +186,14 @@ class Tracker:
         if claim.evicted or shelf is not cache.primary or claim.prompt.exact_tokens < claim.prompt.length:
             return None
         blocks = min(cached_tokens // shelf.block_size, len(claim.keys))
-        if blocks < claim.confirmed_blocks:
-            # Other tiers and groups round or bound a hit, and inferred blocks are only a guess.
-            if len(cache.shelves) > 1 or self.stores or self._is_silent(placement.member):
-                return None
-            shelf.disbelieve(claim.keys[blocks : claim.confirmed_blocks])
-            return (claim.confirmed_blocks - blocks) * shelf.block_size
-        unknown_blocks = max(blocks - claim.predicted_tokens // shelf.block_size, 0)
-        if unknown_blocks and not self._is_silent(placement.member):
-            cache.assume(claim.keys[:blocks])
-        return -unknown_blocks * shelf.block_size
+        # Other tiers and groups round or bound a hit, and a silent pod's blocks are only a guess.
+        if len(cache.shelves) == 1 and not self.stores and not self.is_silent(placement.member):
+            if blocks < claim.confirmed_blocks:
+                shelf.disbelieve(claim.keys[blocks : claim.confirmed_blocks])
+            elif blocks * shelf.block_size > claim.predicted_tokens:
+                cache.assume(claim.keys[:blocks])
+        claim.computed_from = cached_tokens
+        return claim.predicted_tokens - cached_tokens
 
     def _cache(self, endpoint: Endpoint, rank: int) -> Cache:
         return self.index.cache(endpoint, rank, endpoint.block_size or self._block_size)

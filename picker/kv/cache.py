@@ -37,7 +37,6 @@ class Cache:
         self.groups: dict[int, tuple[str, int | None]] = {}  # group -> attention kind, window in tokens
         self.announced = False
         self.requests = 0  # in flight on this rank
-        self.unresolved_events = self.restored_chains = 0
         self._holders = holders
         self._recent = RecentClaims()
         self._watchers: dict[int, list[Claim]] = {}  # last key of a predicted hit -> requests under way
@@ -53,6 +52,13 @@ class Cache:
 
     def __len__(self) -> int:
         return sum(map(len, self.shelves)) + sum(map(len, self.inferred.values()))
+
+    def blocks_by_tier(self) -> dict[str, int]:
+        """Announced blocks. Attention groups announce the same ones, so the largest stands for them all."""
+        tiers: dict[str, int] = {}
+        for shelf in self.shelves:
+            tiers[shelf.tier] = max(tiers.get(shelf.tier, 0), len(shelf) + len(shelf.assumed))
+        return tiers
 
     def apply(self, events: Iterable[Event]) -> None:
         stored = False
@@ -167,7 +173,6 @@ class Cache:
         if shelf is self.primary:
             shelf.store([parent_hash], [parent])
             self._assume(parent, array("Q", keys))
-            self.restored_chains += 1
         return parent
 
     def assume(self, keys: "array[int]") -> None:
@@ -198,7 +203,7 @@ class Cache:
             if same and (self.announced or shelf is not self.primary):
                 return shelf
         if len(self.shelves) >= _MAX_SHELVES:
-            self.unresolved_events += 1
+            self._holders.unresolved += 1
             return None
         self.shelves.append(AnnouncedShelf(self._holders, event.tier, block_size, event.group))
         return self.shelves[-1]
@@ -240,13 +245,13 @@ class Cache:
     def _park(self, event: Stored) -> None:
         # The GPU announces a chain in order, so a parent that is unknown now will stay so.
         if event.tier == GPU and self.is_full_attention(event.group) and event.group == self.primary.group:
-            self.unresolved_events += 1
+            self._holders.unresolved += 1
             return
         self._parked.append(_Parked(event))
         self._parked_blocks += len(event.hashes)
         while self._parked_blocks > _MAX_PARKED_BLOCKS or len(self._parked) > 256:
             self._parked_blocks -= len(self._parked.pop(0).event.hashes)
-            self.unresolved_events += 1
+            self._holders.unresolved += 1
 
     def _retry_parked(self) -> bool:
         waiting, self._parked = self._parked, []

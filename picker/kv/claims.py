@@ -19,6 +19,7 @@ class Claim:
     def __init__(self, prompt: Prompt, shelf: AnnouncedShelf, cached_tokens: int, expect: bool) -> None:
         self.prompt = prompt
         self.predicted_tokens = cached_tokens
+        self.computed_from = cached_tokens  # the first token that was prefilled; a reply may correct it
         self.expecting = expect
         self.evicted = False  # the predicted hit lost blocks after the pick
         self.place(shelf, cached_tokens)
@@ -45,6 +46,11 @@ class Claim:
         if self.cursor < end and keys[self.cursor] not in expected:
             self.cursor = bisect_left(keys, True, self.cursor, end, key=expected.__contains__)
         return max(end - self.cursor, 0) * self.shelf.block_size
+
+    def brought_new_blocks(self) -> bool:
+        """Whether an engine that publishes must have announced something. An estimate needs a margin."""
+        blocks = 1 if self.prompt.exact_tokens == self.prompt.length else 4
+        return self.prompt.length - self.computed_from > blocks * self.shelf.block_size
 
     def awaits(self, key: int) -> bool:
         return self.expecting and key in self.shelf.expected

@@ -25,7 +25,7 @@ class Holders:
     def __init__(self) -> None:
         self.shards: list[dict[int, int]] = [{} for _ in range(SHARD_MASK + 1)]
         self.layout_version = 0  # moves whenever a shelf comes or goes
-        self.added = self.removed = 0
+        self.added = self.removed = self.unresolved = 0  # blocks, blocks and events
         self._free_bits: list[int] = []
         self._next_bit = 1
         self._retired: deque[tuple[int, Iterator[int]]] = deque()

@@ -57,7 +57,7 @@ class Preparation:
         self, parsed: Parsed, body_bytes: int, target_model: str, is_adapter: bool, block_sizes: Sequence[int]
     ) -> None:
         self.parsed = parsed
-        self._body_bytes = body_bytes
+        self.body_bytes = body_bytes
         self._target_model = target_model
         self._block_sizes = block_sizes
         self._root = root_key(target_model if is_adapter else None, parsed.text("cache_salt"))
@@ -112,7 +112,7 @@ class Preparation:
             return self.by_load("unreadable")
         return self._result(prompts, TokenSource.ENGINE)
 
-    def estimate(self, why: str) -> Prepared:
+    def estimate(self, why: str | None) -> Prepared:
         """Four bytes stand for a token. No event confirms those, but equal text still finds its pod."""
         try:
             prompts = [self._estimated_prompt(each) for each in self.parsed.inputs]
@@ -123,7 +123,7 @@ class Preparation:
     def by_load(self, why: str | None) -> Prepared:
         prepared = self._result([], TokenSource.NONE, why)
         # Enough to count as work. Uploads and embeddings are far larger than their tokens.
-        prepared.prompt_tokens = min(self._body_bytes // TOKEN_BYTES, 32_768)
+        prepared.prompt_tokens = min(self.body_bytes // TOKEN_BYTES, 32_768)
         return prepared
 
     def _local_prompt(
@@ -185,7 +185,7 @@ class Preparation:
             max_tokens=parsed.count("max_completion_tokens", "max_tokens", "max_output_tokens"),
             stream=parsed.body.get("stream") is True,
             has_media=self.has_media,
-            body_bytes=self._body_bytes,
+            body_bytes=self.body_bytes,
         )
 
     def _truncated(self, prompt: Prompt) -> Prompt:

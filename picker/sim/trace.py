@@ -10,12 +10,13 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
+from picker.core.documents import DocumentError
 from picker.sim.workloads import Arrival, Workload, timeline
 
 _CACHE_TOKENS = 1_024_000  # about what a 7B model leaves free on an 80 GB GPU
 
 
-class TraceError(ValueError):
+class TraceError(DocumentError):
     """The message names the file, the line if there is one, and the cause."""
 
 

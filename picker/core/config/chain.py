@@ -86,6 +86,27 @@ class Chain:
         """The plugins that define that hook, so that a request pays for no empty call."""
         return [p for p in self.plugins.values() if getattr(type(p), name) is not getattr(Plugin, name)]
 
+    def describe(self) -> list[str]:
+        """The chain as it was resolved, with upstream's defaults filled in."""
+
+        def named(plugin: Plugin[Any]) -> str:
+            kind = self.config.entries[plugin.name].type
+            return plugin.name if kind == plugin.name else f"{plugin.name} ({kind})"
+
+        lines = [f"handler: {named(self.handler)}"]
+        for name, profile in self.profile.items():
+            steps = [f"filter {named(each)}" for each in profile.filters]
+            steps += [f"score  {named(each)} x{profile.weights[n]:g}" for n, each in profile.scorers.items()]
+            lines += [
+                f"profile {name}:",
+                *(f"  {step}" for step in steps),
+                f"  pick   {named(profile.picker)}",
+            ]
+        prefix = ["precise, from KV events"] * bool(self.precise) + [named(each) for each in self.producers]
+        lines.append(f"prefix index: {', '.join(prefix) or 'none'}")
+        queue = "requests queue" if self.config.flow_control else "sheddable requests get 429"
+        return [*lines, f"at saturation ({named(self.detector)}): {queue}"]
+
     def band(self, priority: int) -> BandRules:
         return self._bands.get(priority) or (self._negative_band if priority < 0 else self._default_band)
 

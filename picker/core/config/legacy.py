@@ -1,7 +1,7 @@
 """Upstream's older spellings, translated into today's. Nothing else knows this history."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +37,11 @@ UNSUPPORTED = """
     soft-reflective-ceiling-policy topology-affinity-filter topology-affinity-scorer topology-extractor
     vertexai-parser vllmgrpc-parser
 """.split()  # noqa: SIM905
+_THRESHOLDS = {
+    "SD_QUEUE_DEPTH_THRESHOLD": "queueDepthThreshold",
+    "SD_KV_CACHE_UTIL_THRESHOLD": "kvCacheUtilThreshold",
+    "SD_METRICS_STALENESS_THRESHOLD": "metricsStalenessThreshold",
+}
 _APPROXIMATE_FIELDS = ("blockSizeTokens", "maxPrefixBlocksToMatch", "lruCapacityPerServer", "autoTune")
 _PRECISE_FIELDS = (
     "tokenProcessorConfig",
@@ -57,7 +62,9 @@ class Declared:
     path: str  # where the user wrote it
 
 
-def translate(document: Document, root: str, report: Report) -> tuple[Document, list[Declared]]:
+def translate(
+    document: Document, root: str, report: Report, environment: Mapping[str, str]
+) -> tuple[Document, list[Declared]]:
     translator = _Translator(document, report)
     for position, entry in enumerate(document.plugins):
         path = f"{root}.plugins[{position}]"
@@ -68,8 +75,13 @@ def translate(document: Document, root: str, report: Report) -> tuple[Document, 
             step(translator, plugin)
 
     flow = document.flow_control
-    if document.saturation_detector and not flow.saturation_detector:
-        thresholds = dict(document.saturation_detector)
+    thresholds: dict[str, Any] = {
+        f: environment[name] for name, f in _THRESHOLDS.items() if name in environment
+    }
+    thresholds |= document.saturation_detector or {}
+    if environment.get("ENABLE_EXPERIMENTAL_FLOW_CONTROL_LAYER", "").lower() in ("true", "1", "t"):
+        document = replace(document, feature_gates=(*document.feature_gates, "flowControl"))
+    if thresholds and not flow.saturation_detector:
         name = _take(thresholds, "pluginRef")
         if name is None:
             name = translator.add("utilization-detector", thresholds, f"{root}.saturationDetector")

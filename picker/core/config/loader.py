@@ -10,9 +10,10 @@ from picker.api import Params, Plugin
 from picker.core.config import legacy, registry
 from picker.core.config.document import API_VERSION, KIND, OLD_API_VERSION, Document, find_config
 from picker.core.config.legacy import Declared
-from picker.core.config.settings import SETTINGS, Parser
+from picker.core.config.settings import SETTINGS, MetricsExtractor, Parser
 from picker.core.config.validate import Report, convert
 from picker.core.documents import MAX_FILE_BYTES, nearest
+from picker.core.metrics_page import ENGINES
 
 _GATES = (
     "flowControl",
@@ -22,6 +23,8 @@ _GATES = (
     "haPopulateNonLeaderDatastore",
 )
 S = TypeVar("S", bound=Params)
+Environment = Mapping[str, str]
+_NONE: Environment = {}
 PluginType = type[Plugin[Any]]
 PluginTypes = Mapping[str, PluginType]
 
@@ -69,20 +72,27 @@ def shipped(name: str) -> str:
     return (packaged if packaged.is_file() else Path(__file__).parents[3] / "config" / name).read_text()
 
 
-def load_file(path: str | Path, extra_types: PluginTypes | None = None) -> Config:
+def load_file(
+    path: str | Path, extra_types: PluginTypes | None = None, environment: Environment = _NONE
+) -> Config:
     try:
         with open(path, "rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         Report(str(path)).fail("", f"cannot be read: {error.strerror}")
-    return load(content, str(path), extra_types)
+    return load(content, str(path), extra_types, environment)
 
 
-def load_recommended() -> Config:
-    return load(shipped("recommended.yaml"), "the recommended config")
+def load_recommended(environment: Environment = _NONE) -> Config:
+    return load(shipped("recommended.yaml"), "the recommended config", environment=environment)
 
 
-def load(content: bytes | str, source: str = "config", extra_types: PluginTypes | None = None) -> Config:
+def load(
+    content: bytes | str,
+    source: str = "config",
+    extra_types: PluginTypes | None = None,
+    environment: Environment = _NONE,
+) -> Config:
     """`extra_types` adds plugin classes that are not installed as entry points."""
     report = Report(source)
     root, raw = find_config(content, report)
@@ -91,7 +101,7 @@ def load(content: bytes | str, source: str = "config", extra_types: PluginTypes 
         report.fail(f"{root}.kind", f"must be {KIND}")
     if document.api_version not in (API_VERSION, OLD_API_VERSION):
         report.fail(f"{root}.apiVersion", f"must be {API_VERSION} or {OLD_API_VERSION}")
-    document, declared = legacy.translate(document, root, report)
+    document, declared = legacy.translate(document, root, report, environment)
 
     entries: dict[str, Entry] = {}
     for each in declared:
@@ -147,13 +157,21 @@ def _check_settings_references(config: Config) -> None:
         if not fits:
             config.report.fail(path, f"{reference!r} is not {role}")
 
+    if extractor := config.setting(MetricsExtractor):
+        engines = [engine.name for engine in (*ENGINES, *extractor.engine_configs)]
+        if extractor.default_engine not in engines:
+            path = next(entry.path for entry in config.entries.values() if entry.params is extractor)
+            message = (
+                f"unknown engine {extractor.default_engine!r}{nearest(extractor.default_engine, engines)}"
+            )
+            config.report.fail(f"{path}.parameters.defaultEngine", message)
     layer, root = config.document.data_layer, config.root
     for n, source in enumerate(layer.sources):
         path = f"{root}.dataLayer.sources[{n}]"
         entry = config.entry(source.plugin_ref, f"{path}.pluginRef")
         check(entry.name, f"{path}.pluginRef", entry.type.endswith("-source"), "a data source")
-        for m, extractor in enumerate(source.extractors):
-            config.entry(extractor.plugin_ref, f"{path}.extractors[{m}].pluginRef")
+        for m, reference in enumerate(source.extractors):
+            config.entry(reference.plugin_ref, f"{path}.extractors[{m}].pluginRef")
     if layer.discovery:
         path = f"{root}.dataLayer.discovery.pluginRef"
         entry = config.entry(layer.discovery.plugin_ref, path)

@@ -1,0 +1,153 @@
+"""Running Envoy in front of the picker, with the shipped config/envoy.yaml."""
+
+import asyncio
+import json
+import logging
+import os
+import shutil
+import ssl
+import sys
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from picker.adapters.pod_client import PodAccess
+from picker.adapters.sockets import StartupError, free_port
+from picker.core.config.loader import shipped
+
+log = logging.getLogger("picker.envoy")
+# Becomes Envoy, which the kernel then ends with us, however we die (prctl PR_SET_PDEATHSIG, SIGKILL).
+_TIED_TO_PARENT = (
+    "import ctypes, os, sys; sys.platform == 'linux' and ctypes.CDLL(None).prctl(1, 9); "
+    "os.getppid() == int(sys.argv[1]) and os.execv(sys.argv[2], sys.argv[2:])"
+)
+
+
+@dataclass(frozen=True)
+class GatewayOptions:
+    host: str
+    port: int
+    picker_port: int
+    reply_bodies: bool = False
+    streams_per_connection: int = 0
+
+
+def find_envoy() -> str:
+    if found := shutil.which("envoy"):
+        return found
+    try:
+        from envoy import get_envoy_path
+    except ImportError:
+        raise StartupError(
+            "Envoy is not on PATH; install it, or the extra: pip install 'kv-picker[envoy]'"
+        ) from None
+    return str(get_envoy_path())
+
+
+def envoy_config(
+    options: GatewayOptions, fallback: Sequence[str] = (), access: PodAccess | None = None
+) -> dict[str, Any]:
+    config: dict[str, Any] = yaml.safe_load(shipped("envoy.yaml"))
+    listener = config["static_resources"]["listeners"][0]
+    listener["address"] = _address(options.host or "0.0.0.0", options.port)
+    clusters = {cluster["name"]: cluster for cluster in config["static_resources"]["clusters"]}
+    for name, addresses in [("picker", [f"127.0.0.1:{options.picker_port}"]), ("fallback", fallback)]:
+        members = [address.rpartition(":") for address in addresses]
+        endpoints = [
+            {"endpoint": {"address": _address(host.strip("[]"), int(port))}} for host, _, port in members
+        ]
+        clusters[name]["type"] = "STATIC"
+        clusters[name]["load_assignment"]["endpoints"] = [{"lb_endpoints": endpoints}]
+    if access and access.scheme == "https":
+        clusters["picked"]["transport_socket"] = clusters["fallback"]["transport_socket"] = _tls(access)
+    if options.reply_bodies:
+        ext_proc(config)["processing_mode"]["response_body_mode"] = "FULL_DUPLEX_STREAMED"
+    if options.streams_per_connection:
+        (protocol,) = clusters["picker"]["typed_extension_protocol_options"].values()
+        limits = protocol["explicit_http_config"]["http2_protocol_options"]
+        limits["max_concurrent_streams"] = options.streams_per_connection
+    return config
+
+
+def ext_proc(config: dict[str, Any]) -> dict[str, Any]:
+    manager = config["static_resources"]["listeners"][0]["filter_chains"][0]["filters"][0]["typed_config"]
+    settings: dict[str, Any] = manager["http_filters"][0]["typed_config"]
+    return settings
+
+
+def _tls(access: PodAccess) -> dict[str, Any]:
+    context: dict[str, Any] = {}
+    if access.verify and (authority := access.ca_path or ssl.get_default_verify_paths().cafile):
+        context["validation_context"] = {"trusted_ca": {"filename": authority}}
+    if access.cert_path:
+        files = {"certificate_chain": access.cert_path, "private_key": access.key_path or access.cert_path}
+        context["tls_certificates"] = [{field: {"filename": path} for field, path in files.items()}]
+    kind = "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext"
+    return {
+        "name": "envoy.transport_sockets.tls",
+        "typed_config": {"@type": kind, "common_tls_context": context},
+    }
+
+
+def _address(host: str, port: int) -> dict[str, Any]:
+    return {"socket_address": {"address": host, "port_value": port}}
+
+
+class Envoy:
+    def __init__(self, config: dict[str, Any], threads: int = 1) -> None:
+        self._address = config["static_resources"]["listeners"][0]["address"]["socket_address"]
+        self._command = [find_envoy(), "--config-yaml", json.dumps(config), "--concurrency", str(threads)]
+        self._command += ["--disable-hot-restart", "--log-level", "error", "--log-format", "%v"]
+        self._output: deque[str] = deque(maxlen=3)
+        self._relay: asyncio.Task[None] | None = None
+        self.process: asyncio.subprocess.Process | None = None
+
+    async def start(self) -> None:
+        host, port = self._address["address"], self._address["port_value"]
+        free_port("the gateway", host, port)  # Envoy would share a taken port with its owner
+        command = [sys.executable, "-IS", "-c", _TIED_TO_PARENT, str(os.getpid()), *self._command]
+        # In a session of its own, so that Ctrl-C reaches only us, and open replies can finish.
+        self.process = await asyncio.create_subprocess_exec(
+            *command, stderr=asyncio.subprocess.PIPE, start_new_session=True, limit=1 << 20
+        )
+        self._relay = asyncio.create_task(self._relay_output(self.process))
+        for _ in range(3000):
+            if self._relay.done():
+                raise StartupError(f"Envoy did not start: {' '.join(self._output)[-500:]}")
+            try:
+                _, writer = await asyncio.open_connection(
+                    {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port
+                )
+            except OSError:
+                await asyncio.sleep(0.02)
+            else:
+                writer.close()
+                return
+        raise StartupError("Envoy did not listen within a minute")
+
+    async def supervise(self) -> None:
+        """Raises when Envoy exits, and starts it again when called again."""
+        if self.process is None or self.process.returncode is not None:
+            await self.start()
+        assert self.process is not None
+        raise RuntimeError(f"Envoy exited with {await self.process.wait()}")
+
+    async def stop(self) -> None:
+        if self.process and self.process.returncode is None:
+            self.process.terminate()
+            try:
+                await asyncio.wait_for(self.process.wait(), 3)
+            except TimeoutError:
+                self.process.kill()
+        if self._relay:
+            await self._relay
+
+    async def _relay_output(self, process: asyncio.subprocess.Process) -> None:
+        assert process.stderr is not None
+        async for line in process.stderr:
+            self._output.append(line.decode(errors="replace").strip())
+            log.warning("envoy: %s", self._output[-1][:1000])
+        await process.wait()

@@ -1,0 +1,58 @@
+"""Settings of the process itself: logs, the collector, limits."""
+
+import contextlib
+import datetime
+import gc
+import json
+import logging
+import resource
+import sys
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class LogOptions:
+    level: int = logging.INFO
+    as_json: bool = False
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "level": {"WARNING": "warn", "CRITICAL": "error"}.get(record.levelname, record.levelname.lower()),
+            "ts": datetime.datetime.fromtimestamp(record.created, datetime.UTC).isoformat(
+                timespec="milliseconds"
+            ),
+            "logger": record.name,
+            "msg": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            line["stacktrace"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def set_up_logging(options: LogOptions) -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    plain = logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S")
+    handler.setFormatter(_JsonFormatter() if options.as_json else plain)
+    # Libraries stay at warnings: their debug lines may quote a request.
+    logging.basicConfig(level=max(options.level, logging.WARNING), handlers=[handler], force=True)
+    logging.getLogger("picker").setLevel(options.level)
+    logging.captureWarnings(True)
+
+
+def tune() -> None:
+    """Call once everything is imported and started."""
+    gc.collect()
+    gc.freeze()  # a full collection no longer walks the imported modules
+    gc.set_threshold(5000, 10, 10)
+    sys.setswitchinterval(0.001)  # a thread that tokenizes must give way to the loop promptly
+
+
+def allow_many_sockets() -> None:
+    """Each pod takes about four, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        wanted = 1 << 16 if hard == resource.RLIM_INFINITY else min(hard, 1 << 20)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -1,0 +1,57 @@
+"""Background tasks that never die unnoticed."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+log = logging.getLogger("picker")
+Work = Callable[[], Coroutine[Any, Any, None]]
+_MAX_CRASHES, _CRASH_WINDOW_S = 5, 60.0
+
+
+class Tasks:
+    """A task that raises is restarted. One that keeps raising ends the process: never run on half dead."""
+
+    def __init__(self) -> None:
+        self.failed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._running: set[asyncio.Task[None]] = set()
+
+    def start(self, name: str, work: Work) -> asyncio.Task[None]:
+        task = asyncio.create_task(self._supervise(name, work), name=name)
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        return task
+
+    def fail(self, why: str) -> None:
+        if not self.failed.done():
+            self.failed.set_result(why)
+
+    async def close(self) -> None:
+        for task in self._running:
+            task.cancel()
+        await asyncio.gather(*self._running, return_exceptions=True)
+
+    async def _supervise(self, name: str, work: Work) -> None:
+        crashes: deque[float] = deque(maxlen=_MAX_CRASHES)
+        while True:
+            try:
+                return await work()
+            except Exception as error:
+                log.exception("%s crashed", name)
+                crashes.append(time.monotonic())
+                if len(crashes) == _MAX_CRASHES and crashes[-1] - crashes[0] < _CRASH_WINDOW_S:
+                    return self.fail(f"{name} keeps crashing: {error}")
+            await asyncio.sleep(0.1 * len(crashes))
+
+
+async def wait_for_event(event: asyncio.Event, timeout_s: float) -> None:
+    """Sleep until the event is set or the time is up, and clear it."""
+    timer = asyncio.get_running_loop().call_later(timeout_s, event.set)
+    try:
+        await event.wait()
+    finally:
+        timer.cancel()
+    event.clear()

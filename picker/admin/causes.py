@@ -1,0 +1,47 @@
+"""Where the hits went: every prompt token under one cause, and the recent history of that."""
+
+from collections import deque
+
+from picker.core.router import Router
+from picker.core.ticket import Observer, Ticket
+
+# In the order in which a prompt meets them, from its first token.
+CAUSES = ("hit", "routed_away", "evicted", "never_seen", "degraded")
+BUCKET_S = 5.0
+_BUCKETS = 120
+
+
+class Causes(Observer):
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self.totals = dict.fromkeys(CAUSES, 0)
+        self._history: deque[tuple[int, dict[str, int]]] = deque(maxlen=_BUCKETS)
+
+    def decided(self, ticket: Ticket) -> None:
+        if ticket.booking is None:
+            return
+        request, booking = ticket.request, ticket.prefill_booking or ticket.booking
+        length = request.prompt_tokens
+        hit = request.match(booking.member.endpoint).tokens
+        anywhere = once = max(ticket.best_match.tokens, hit)
+        degraded = bool(request.degraded) or not request.prompts
+        if not degraded and booking.placement and request.reads_cache:
+            size, holders = booking.placement.cache.block_size, self._router.tracker.index.holders
+            if length - anywhere > size:
+                prompts = [claim.prompt for claim in booking.placement.claims]
+                blocks = sum(holders.once_held(p.keys(size)[: p.reusable_blocks(size)]) for p in prompts)
+                once = max(anywhere, blocks * size)
+        rest = length - once
+        counts = (hit, anywhere - hit, once - anywhere, 0 if degraded else rest, rest if degraded else 0)
+        bucket = int(request.arrived_at // BUCKET_S)
+        if not self._history or self._history[-1][0] < bucket:
+            self._history.append((bucket, dict.fromkeys(CAUSES, 0)))
+        for cause, tokens in zip(CAUSES, counts, strict=True):
+            self.totals[cause] += tokens
+            self._history[-1][1][cause] += tokens
+
+    def history(self) -> list[dict[str, float]]:
+        latest = int(self._router.now() // BUCKET_S)
+        return [
+            {"age_s": (latest - n) * BUCKET_S, **row} for n, row in self._history if latest - n < _BUCKETS
+        ]

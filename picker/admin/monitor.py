@@ -1,0 +1,177 @@
+"""Everything that watches the router, and the views that it gives: status and metrics."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+from picker.admin.causes import Causes
+from picker.admin.doctor import Doctor
+from picker.admin.explain import Recent
+from picker.admin.findings import CODES
+from picker.admin.series import Labels, family
+from picker.admin.traffic import FLOW, MODEL, Traffic, extension, index_names
+from picker.core.pool import Member
+from picker.core.router import Router
+
+log = logging.getLogger("picker.index")
+
+
+class Monitor(Collector):
+    def __init__(self, router: Router, pool_name: str) -> None:
+        self.router, self._pool_name = router, pool_name
+        self.traffic, self.causes = Traffic(router, pool_name), Causes(router)
+        self.doctor, self.recent = Doctor(router), Recent()
+        router.observers += [self.traffic, self.causes, self.doctor, self.recent]
+        self.extras: dict[str, Callable[[], Any]] = {}  # what adapters add to the status
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+        precise = router.chain.precise
+        self._index_metrics = bool(precise and precise.indexer_config.kv_block_index_config.enable_metrics)
+        self._queue_labels: set[Labels] = set()
+
+    def status(self) -> dict[str, Any]:
+        router = self.router
+        return {
+            "pool": self._pool_name,
+            "endpoints": [self._endpoint(member) for member in router.pool.members.values()],
+            "queued": len(router.queue),
+            "index_entries": len(router.tracker.index),
+            "prompt_tokens": self.causes.totals,
+            **{name: read() for name, read in self.extras.items()},
+        }
+
+    def log_index(self) -> None:
+        index, traffic = self.router.tracker.index, self.traffic
+        figures = {
+            "entries": len(index),
+            "admissions": index.holders.added,
+            "evictions": index.holders.removed,
+            "lookups": int(traffic.lookups.rows[()][0]),
+            "hits": int(traffic.lookup_hits.rows[()][0]),
+        }
+        log.info(
+            "index metrics: %s", ", ".join(f"{n} {v}" for n, v in figures.items()), extra={"fields": figures}
+        )
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self.traffic.collect(self._index_metrics)
+        yield from self._pool_metrics()
+        yield from self._queue_metrics()
+        yield from self._index_metrics_now()
+        rows = Counter((finding.code, finding.endpoint or "") for finding in self.doctor.findings)
+        raised = {code for code, _ in rows}
+        rows.update({(code, ""): 0 for code in CODES if code not in raised})
+        yield family("kv_picker_findings", "Open findings of the doctor.", ("code", "endpoint"), rows.items())
+        causes = (((cause,), tokens) for cause, tokens in self.causes.totals.items())
+        yield family(
+            "kv_picker_prompt_tokens_total", "Prompt tokens by why they hit or missed.", ("cause",), causes
+        )
+        failures = (((name,), self.router.scheduler.failures[name]) for name in self.router.chain.plugins)
+        yield family("kv_picker_plugin_errors_total", "Plugin calls that failed.", ("plugin_name",), failures)
+
+    def _endpoint(self, member: Member) -> dict[str, Any]:
+        endpoint, router = member.endpoint, self.router
+        tiers: Counter[str] = Counter()
+        caches = router.tracker.caches(endpoint).values()
+        for cache in caches:
+            tiers.update(cache.blocks_by_tier())
+        sequences = {
+            rank: s.last for rank, s in router.feed.streams.get(endpoint, {}).items() if s.last is not None
+        }
+        return {
+            "address": endpoint.address,
+            "name": endpoint.name,
+            "in_flight": endpoint.in_flight,
+            "blocks": tiers.total(),
+            "last_sequence": max(sequences.values(), default=None),
+            "blocks_by_tier": +tiers,
+            "inferred_blocks": sum(len(shelf) for cache in caches for shelf in cache.inferred.values()),
+            "block_size": next((cache.block_size for cache in caches), endpoint.block_size) or None,
+            "fresh": endpoint.fresh,
+            "waiting": endpoint.waiting if endpoint.fresh else None,
+            "running": endpoint.running if endpoint.fresh else None,
+            "kv_usage": endpoint.kv_usage if endpoint.fresh else None,
+            "backlog_tokens": endpoint.backlog_tokens,
+            "prefill_tokens_per_s": round(endpoint.prefill_tokens_per_s) or None,
+            "ejected": bool(member.ejection_s),
+        }
+
+    def _pool_metrics(self) -> Iterator[Metric]:
+        pool, endpoints = (self._pool_name,), self.router.pool.endpoints
+        fresh = [each for each in endpoints if each.fresh]
+        for text, old, new, value in [
+            (
+                "Mean KV use.",
+                "average_kv_cache_utilization",
+                "",
+                sum(e.kv_usage for e in fresh) / (len(fresh) or 1),
+            ),
+            ("Mean queue.", "average_queue_size", "", sum(e.waiting for e in fresh) / (len(fresh) or 1)),
+            ("Endpoints with fresh metrics.", "ready_pods", "ready_endpoints", len(fresh)),
+        ]:
+            for name in (f"inference_pool_{old}", f"llm_d_epp_{new or old}"):
+                yield family(name, text, ("name",), [(pool, value)])
+        queues = {(*pool, each.name): each.waiting for each in fresh}.items()
+        text = "Each endpoint's queue."
+        yield family("inference_pool_per_pod_queue_size", text, ("name", "model_server_pod"), queues)
+        yield family("llm_d_epp_per_endpoint_queue_size", text, ("name", "model_server_endpoint"), queues)
+        rows = [self._endpoint(member) for member in self.router.pool.members.values()]
+        for field, text in [
+            ("in_flight", "Requests in flight."),
+            ("blocks", "Blocks that its events announce."),
+            ("backlog_tokens", "Tokens that await prefill."),
+            ("ejected", "1 while it is ejected for failing."),
+        ]:
+            yield family(
+                f"kv_picker_endpoint_{field}",
+                text,
+                ("endpoint",),
+                (((r["address"],), r[field]) for r in rows),
+            )
+
+    def _queue_metrics(self) -> Iterator[Metric]:
+        # A series that has been there stays, at 0: autoscalers read these.
+        counts, sizes = dict.fromkeys(self._queue_labels, 0), dict.fromkeys(self._queue_labels, 0)
+        for ticket in self.router.queue:
+            labels = (*self.traffic.labels(ticket.request), self._pool_name)
+            counts[labels] = counts.get(labels, 0) + 1
+            sizes[labels] = sizes.get(labels, 0) + ticket.request.body_bytes
+        self._queue_labels.update(counts)
+        for suffix, text, rows in [("size", "Requests waiting.", counts), ("bytes", "Their bodies.", sizes)]:
+            for name in extension(f"flow_control_queue_{suffix}"):
+                yield family(name, text, (*MODEL, *FLOW, "inference_pool"), rows.items())
+        stages = [((self._pool_name, stage), value) for stage, value in self.router.saturations().items()]
+        for name in extension("flow_control_pool_saturation"):
+            yield family(name, "1 or more is full.", ("inference_pool", "stage"), stages)
+
+    def _index_metrics_now(self) -> Iterator[Metric]:
+        index, counts = self.router.tracker.index, self.router.feed.counts
+        for name in extension("prefix_indexer_size"):
+            yield family(name, "Entries in the index.", (), [((), len(index))])
+        for suffix, text, value in [
+            ("admissions_total", "Blocks stored.", index.holders.added),
+            ("evictions_total", "Blocks removed.", index.holders.removed),
+        ]:
+            for name in index_names(suffix) if self._index_metrics else ():
+                yield family(name, text, (), [((), value)])
+        yield family(
+            "kv_picker_index_shed_total", "Entries shed at the memory budget.", (), [((), index.shed_entries)]
+        )
+        outcomes = ("applied", "replayed", "duplicate", "broken", "gap", "restart", "unclaimed")
+        batches = (((outcome,), counts[outcome]) for outcome in outcomes)
+        yield family(
+            "kv_picker_event_batches_total",
+            "Event batches, and breaks in their order.",
+            ("outcome",),
+            batches,
+        )
+        skipped = [(("unknown",), counts["unknown_event"]), (("unresolved",), index.holders.unresolved)]
+        yield family(
+            "kv_picker_events_skipped_total", "Events of no known type, or parent.", ("reason",), skipped
+        )

@@ -1,0 +1,137 @@
+"""The admin port and the metrics port."""
+
+import asyncio
+import ipaddress
+from collections.abc import Awaitable, Callable, Mapping
+from importlib.resources import files
+from typing import Any
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import generate_latest
+
+from picker.admin.causes import BUCKET_S
+from picker.admin.explain import Record
+from picker.admin.monitor import Monitor
+from picker.core.intake import make_request
+from picker.prompt.body import BadRequestError
+from picker.prompt.prepare import Prepared
+
+Prepare = Callable[[Mapping[str, str], bytes], Awaitable[tuple[Prepared, Any]]]
+_PAGE_POLICY = (
+    "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; connect-src 'self'; "
+    "img-src data:; frame-ancestors 'none'"
+)
+
+
+def admin_app(monitor: Monitor, prepare: Prepare, loopback: bool, max_body_bytes: int) -> web.Application:
+    router = monitor.router
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        # A web page can point its own name at 127.0.0.1, and this port shows what is cached.
+        if loopback and not _names_loopback(request.headers.get("host", "localhost")):
+            return _error(403, "the admin port answers only to localhost; see --admin-host")
+        return await handler(request)
+
+    async def page(_: web.Request) -> web.Response:
+        html = files("picker.admin").joinpath("status.html").read_text()
+        return web.Response(
+            text=html, content_type="text/html", headers={"content-security-policy": _PAGE_POLICY}
+        )
+
+    async def status(_: web.Request) -> web.Response:
+        return _json(monitor.status())
+
+    async def doctor(_: web.Request) -> web.Response:
+        return _json(monitor.doctor.report())
+
+    async def decisions(_: web.Request) -> web.Response:
+        return _json({"decisions": monitor.recent.summaries(50)})
+
+    async def history(_: web.Request) -> web.Response:
+        return _json({"bucket_s": BUCKET_S, "buckets": monitor.causes.history()})
+
+    async def decision(request: web.Request) -> web.Response:
+        wanted = request.match_info["id"][:128]
+        record = monitor.recent.records.get(wanted)
+        return (
+            _json(record.explanation()) if record else _error(404, f"no recent request has the id {wanted!r}")
+        )
+
+    async def explain(request: web.Request) -> web.Response:
+        headers = {name.lower(): value for name, value in request.headers.items()}
+        headers[":path"] = "/" + request.match_info["path"]
+        try:
+            prepared, _ = await prepare(headers, await request.read())
+        except BadRequestError as error:
+            return _error(400, str(error))
+        except web.HTTPRequestEntityTooLarge:
+            return _error(413, f"the request body is over {max_body_bytes} bytes (--max-body-size)")
+        asked = make_request(prepared, headers)
+        outcome = router.explain(asked)
+        return _json(Record.of(asked, *outcome).explanation(router.pool.endpoints))
+
+    app = web.Application(middlewares=[guard], client_max_size=max_body_bytes)
+    app.router.add_get("/", page)
+    app.router.add_get("/status", status)
+    app.router.add_get("/doctor", doctor)
+    app.router.add_get("/history", history)
+    app.router.add_get("/decisions", decisions)
+    app.router.add_get("/decisions/{id:.+}", decision)
+    app.router.add_post("/explain/{path:.*}", explain)
+    return app
+
+
+def metrics_app(monitor: Monitor, review: Callable[[str], Awaitable[int]] | None) -> web.Application:
+    """`review` turns a bearer token into an HTTP status."""
+
+    async def metrics(request: web.Request) -> web.Response:
+        if review:
+            scheme, _, token = request.headers.get("authorization", "").partition(" ")
+            status = await review(token.strip()) if scheme.lower() == "bearer" and token.strip() else 401
+            if status != 200:
+                return _error(status, "/metrics needs the bearer token of an account that may get it")
+        snapshot = _Snapshot()
+        for family in monitor.registry.collect():
+            snapshot.families.append(family)
+            await asyncio.sleep(0)
+        # Formatting thousands of lines would hold up picks.
+        body = await asyncio.to_thread(generate_latest, snapshot)
+        return web.Response(body=body, headers={"content-type": "text/plain; version=0.0.4; charset=utf-8"})
+
+    app = web.Application()
+    app.router.add_get("/metrics", metrics)
+    return app
+
+
+class _Snapshot:
+    def __init__(self) -> None:
+        self.families: list[Any] = []
+
+    def collect(self) -> list[Any]:
+        return self.families
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _names_loopback(header: str) -> bool:
+    host, _, port = header.rpartition(":")
+    return is_loopback(host if port.isdigit() and host else header)
+
+
+def _json(body: Any, status: int = 200) -> web.Response:
+    headers = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+    return web.Response(
+        body=msgspec.json.encode(body), status=status, content_type="application/json", headers=headers
+    )
+
+
+def _error(status: int, message: str) -> web.Response:
+    return _json({"error": {"message": message, "code": status}}, status)

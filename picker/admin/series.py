@@ -1,0 +1,81 @@
+"""Counters and histograms that are cheap to update, and exported under each of upstream's names.
+
+Upstream emits every figure twice, with different labels. Here it is recorded once, and the other name is
+derived when Prometheus asks.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+
+Labels = tuple[str, ...]
+OTHER = "other"
+_MAX_LABEL_CHARACTERS = 128
+
+
+class Series:
+    """`names` maps each exported name to the labels that it keeps, or to None for all of them."""
+
+    def __init__(
+        self, text: str, labels: Labels, names: dict[str, Labels | None], buckets: Sequence[float] = ()
+    ) -> None:
+        self._text, self._labels, self._names, self._buckets = text, labels, names, buckets
+        self.rows: dict[Labels, list[float]] = {}  # a value; or a count for each bucket, then the sum
+        if not labels:
+            self._row(())
+
+    def add(self, labels: Labels = (), amount: float = 1) -> None:
+        (self.rows.get(labels) or self._row(labels))[0] += amount
+
+    def observe(self, labels: Labels, value: float) -> None:
+        row = self.rows.get(labels) or self._row(labels)
+        row[bisect_left(self._buckets, value)] += 1
+        row[-1] += value
+
+    def collect(self) -> Iterator[Metric]:
+        for name, kept in self._names.items():
+            kept = self._labels if kept is None else kept
+            positions = [self._labels.index(label) for label in kept]
+            merged: dict[Labels, list[float]] = {}
+            for labels, row in self.rows.items():
+                key = tuple(labels[position] for position in positions)
+                merged[key] = [a + b for a, b in zip(merged[key], row, strict=True)] if key in merged else row
+            if not self._buckets:
+                yield family(name, self._text, kept, ((key, row[0]) for key, row in merged.items()))
+                continue
+            histogram = HistogramMetricFamily(name, self._text, labels=kept)
+            bounds = [*map(str, map(float, self._buckets)), "+Inf"]
+            for key, row in merged.items():
+                histogram.add_metric(key, list(zip(bounds, accumulate(row[:-1]), strict=True)), row[-1])
+            yield histogram
+
+    def _row(self, labels: Labels) -> list[float]:
+        row = self.rows[labels] = [0.0] * (len(self._buckets) + 2 if self._buckets else 1)
+        return row
+
+
+def family(name: str, text: str, labels: Labels, rows: Iterable[tuple[Labels, float]]) -> Metric:
+    metric = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(
+        name, text, labels=labels
+    )
+    for key, value in rows:
+        metric.add_metric(key, value)
+    return metric
+
+
+class BoundedValues:
+    """A label that clients control keeps its first few values. The rest count as `other`."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._seen: set[str] = set()
+
+    def __call__(self, value: str) -> str:
+        value = value[:_MAX_LABEL_CHARACTERS]
+        if value not in self._seen:
+            if len(self._seen) >= self._limit or not value.isprintable():
+                return OTHER
+            self._seen.add(value)
+        return value

@@ -1,0 +1,55 @@
+"""The command line: one module a command, imported only when it is run."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from picker.core.documents import DocumentError, nearest
+
+COMMANDS = {
+    "demo": "Compare random and cache-aware routing on simulated pods, behind real Envoy",
+    "serve": "Run the picker",
+    "check": "Validate configs and print what they resolve to",
+    "simulate": "Replay a workload through configs in virtual time",
+    "explain": "Show why a running picker sends a request where it does",
+    "doctor": "Ask a running picker what is wrong",
+}
+
+
+class UsageError(ValueError):
+    """A mistake of the user's, to be told in one line."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    name, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if name in ("-h", "--help", "help"):
+        commands = "".join(f"\n  {command:10}{summary}" for command, summary in COMMANDS.items())
+        print(f"usage: picker COMMAND [--help]\n\nA KV-cache-aware endpoint picker for vLLM.\n{commands}")
+        return 0
+    if name == "--version":
+        print(f"kv-picker {version('kv-picker')}")
+        return 0
+    try:
+        if name not in COMMANDS:
+            raise UsageError(f"unknown command {name!r}{nearest(name, COMMANDS)}")
+        module = importlib.import_module(f"picker.cli.{name}")
+        if name == "serve":  # its flags are Go's, which argparse cannot read
+            return int(module.main(rest))
+        parser = argparse.ArgumentParser(f"picker {name}", description=COMMANDS[name])
+        module.add_arguments(parser)
+        return int(module.run(parser.parse_args(rest)))
+    except (UsageError, DocumentError) as error:
+        print(f"picker: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # `picker ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def epp() -> int:
+    return main(["serve", *sys.argv[1:]])

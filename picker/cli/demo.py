@@ -1,0 +1,147 @@
+"""`picker demo`: the same chats under random and cache-aware routing, through real Envoy."""
+
+import argparse
+import asyncio
+import contextlib
+import itertools
+import json
+import signal
+import statistics
+import sys
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
+
+from picker.adapters.envoy import find_envoy
+from picker.adapters.sockets import StartupError, free_port
+from picker.api import Duration
+from picker.app import App
+from picker.cli import UsageError
+from picker.cli.client import print_table
+from picker.core.config import loader
+from picker.core.options import Options
+from picker.sim.chats import ChatPlan, Turn, hit_rate, run_chats
+from picker.sim.pods import Pod, PodConfig
+
+PODS = 4
+PLAN = ChatPlan()
+_RANDOM = "{apiVersion: llm-d.ai/v1alpha1, kind: EndpointPickerConfig, plugins: [{type: random-picker}]}"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--stay", action="store_true", help="keep it all running, with light traffic, until Ctrl-C"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        find_envoy()
+        return asyncio.run(_until_signal(args.stay))
+    except StartupError as error:
+        raise UsageError(str(error)) from None
+
+
+async def _until_signal(stay: bool) -> int:
+    demo = asyncio.ensure_future(_demo(stay))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, demo.cancel)
+    try:
+        await demo
+    except asyncio.CancelledError:
+        return 0 if stay else 130
+    return 0
+
+
+async def _demo(stay: bool) -> None:
+    print(
+        f"{PODS} simulated vLLM pods behind real Envoy: {PLAN.chats} chats of {PLAN.turns} turns, twice.",
+        flush=True,
+    )
+    async with running_pool(loader.load(_RANDOM)) as app:
+        at_random = await _measure("random routing", app)
+    async with running_pool(loader.load_recommended()) as app:
+        _compare(at_random, await _measure("cache-aware routing", app))
+        if stay:
+            await _stay(app)
+
+
+@contextlib.asynccontextmanager
+async def running_pool(config: loader.Config) -> AsyncIterator[App]:
+    """Fresh pods, a picker and Envoy, all on free loopback ports."""
+    events = f"tcp://127.0.0.1:{free_port()}"
+    async with contextlib.AsyncExitStack() as stack:
+        pods = [
+            await stack.enter_async_context(Pod(PodConfig(events=events, cache_tokens=65_536)))
+            for _ in range(PODS)
+        ]
+        options = Options(
+            endpoint=tuple(pod.address for pod in pods),
+            host="127.0.0.1",
+            grpc_port=0,
+            grpc_health_port=0,
+            metrics_port=0,
+            admin_port=0,
+            gateway_port=0,
+            gateway_reply_bodies=True,
+            kv_events_endpoint=events,
+            secure_serving=False,
+            drain_timeout=Duration(0),
+        )
+        app = App(options, config)
+        stack.push_async_callback(app.close)
+        await app.start()
+        for pod in pods if app.events else ():
+            await pod.wait_for_subscriber()
+        yield app
+
+
+def _gateway(app: App) -> str:
+    return f"http://127.0.0.1:{app.options.gateway_port}"
+
+
+async def _measure(name: str, app: App) -> list[Turn]:
+    total = PLAN.chats * PLAN.turns
+
+    def progress(done: int) -> None:
+        if sys.stdout.isatty():
+            bar = "#" * (30 * done // total)
+            print(f"\r  {name:20} [{bar:30}] {done}/{total}", end="\n" * (done == total), flush=True)
+        elif done % (total // 2) == 0:
+            print(f"  {name}: {done}/{total} requests", flush=True)
+
+    return await run_chats(lambda: _gateway(app), PLAN, progress=progress)
+
+
+def _compare(*runs: Sequence[Turn]) -> None:
+    def milliseconds(turns: Sequence[Turn], first_turn: int = 0) -> list[float]:
+        return [1000 * turn.ttft_s for turn in turns if turn.number >= first_turn]
+
+    print()
+    print_table(
+        [
+            ["", "random", "cache-aware"],
+            ["cache hit rate", *(f"{hit_rate(turns):.0%}" for turns in runs)],
+            ["time to first token, mean", *(f"{statistics.mean(milliseconds(t)):.0f} ms" for t in runs)],
+            ["  follow-up turns, mean", *(f"{statistics.mean(milliseconds(t, 1)):.0f} ms" for t in runs)],
+            [
+                "  follow-up turns, p90",
+                *(f"{statistics.quantiles(milliseconds(t, 1), n=10)[-1]:.0f} ms" for t in runs),
+            ],
+        ]
+    )
+    print(
+        "\nMeasured through Envoy and the picker. The engines are simulated (a 7B model on an H100).",
+        flush=True,
+    )
+
+
+async def _stay(app: App) -> None:
+    body = json.dumps({"model": PLAN.model, "messages": [{"role": "user", "content": "Hello"}]})
+    admin = f"http://127.0.0.1:{app.options.admin_port}"
+    print(f"\nStatus page: {admin}/\n")
+    print(f"  curl {_gateway(app)}/v1/chat/completions -H 'content-type: application/json' -d '{body}'")
+    print(f"  picker doctor --admin {admin}")
+    print("\nLight traffic keeps flowing. Ctrl-C stops it all.", flush=True)
+    light = replace(PLAN, chats=12, turns=6, think_s=1.5, start_s=8.0, reply_tokens=120)
+    for seed in itertools.count(1):
+        await run_chats(lambda: _gateway(app), light, seed)

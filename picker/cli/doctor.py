@@ -1,0 +1,32 @@
+"""`picker doctor`: exits 1 when there are findings."""
+
+import argparse
+import json
+import textwrap
+
+from picker.cli import client
+
+add_arguments = client.add_arguments
+
+
+def run(args: argparse.Namespace) -> int:
+    report = client.ask(args.admin, "/doctor")
+    findings = report["findings"]
+    if args.json:
+        print(json.dumps(report, indent=2))
+        return int(bool(findings))
+    columns = ["address", "events", "tokens", "predictions", "metrics"]
+    client.print_table(
+        [["ENDPOINT", *map(str.upper, columns[1:])], *([e[c] for c in columns] for e in report["endpoints"])]
+    )
+    for finding in findings:
+        print(f"\n{finding['code']}{' on ' + finding['endpoint'] if finding['endpoint'] else ''}")
+        print(
+            textwrap.fill(
+                client.printable(finding["message"]), 100, initial_indent="  ", subsequent_indent="  "
+            )
+        )
+        print(f"  Fix: {client.printable(finding['fix'])}")  # on one line, so that a flag can be pasted
+    if not findings:
+        print("\nNo findings.")
+    return int(bool(findings))

@@ -1,0 +1,59 @@
+"""`picker serve`, also installed as `epp`."""
+
+import asyncio
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from picker.cli import UsageError, flags
+from picker.core.config import loader
+from picker.core.options import Options
+
+log = logging.getLogger("picker")
+
+
+def main(arguments: Sequence[str]) -> int:
+    if any(each in ("-h", "--help", "-help") for each in arguments):
+        print("usage: picker serve [FLAG]...\n\nUpstream's flags are accepted in all their spellings.\n")
+        for name, default, text in flags.describe():
+            print(f"  {name + (f' ({default})' if default else ''):36}  {text}")
+        return 0
+    options, notes = flags.parse(arguments, os.environ)
+    config = _load_config(options)
+
+    # gRPC reads these as it is imported. We never fork, and its own log lines would break up JSON logs.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from picker import app
+    from picker.adapters import process, sockets
+
+    logs = process.LogOptions(_log_level(options), (options.zap_encoder or _default_encoder()) == "json")
+    process.set_up_logging(logs)
+    process.allow_many_sockets()
+    if notes:
+        log.info("; ".join(notes))
+    try:
+        return asyncio.run(app.serve(options, config, flags.objectives(options), logs))
+    except sockets.StartupError as error:
+        raise UsageError(str(error)) from None
+
+
+def _load_config(options: Options) -> loader.Config:
+    if options.config_file:
+        return loader.load_file(options.config_file, environment=os.environ)
+    if options.config_text:
+        return loader.load(options.config_text, "--config-text", environment=os.environ)
+    return loader.load_recommended(os.environ)
+
+
+def _default_encoder() -> str:
+    return "console" if sys.stderr.isatty() else "json"
+
+
+def _log_level(options: Options) -> int:
+    level = options.zap_log_level.lower() or str(options.v)
+    if level.isdigit():
+        return logging.DEBUG if int(level) >= 4 else logging.INFO
+    return {"debug": logging.DEBUG, "info": logging.INFO, "warn": logging.WARNING}.get(level, logging.ERROR)

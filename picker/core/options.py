@@ -1,0 +1,97 @@
+"""The flags of `picker serve`. Parsing, `--help` and the reference page all come from this one table."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from picker.api import Duration, Quantity
+
+
+def _flag(default: Any, text: str) -> Any:
+    return field(default=default, metadata={"help": text})
+
+
+@dataclass
+class Options:
+    config_file: str = _flag(
+        "", "An EndpointPickerConfig, or a manifest that holds one. Default: the recommended"
+    )
+    config_text: str = _flag("", "The same, as text")
+
+    endpoint: tuple[str, ...] = _flag((), "A model server as IP:PORT; repeatable. Needs no Kubernetes")
+    pool_name: str = _flag("", "The InferencePool to serve")
+    pool_namespace: str = _flag("", "Its namespace. Default: $NAMESPACE, then `default`")
+    pool_group: str = _flag("inference.networking.k8s.io", "Its API group")
+    endpoint_selector: str = _flag("", "A label selector for pods, instead of a pool")
+    endpoint_target_ports: tuple[str, ...] = _flag((), "Their ports, 1 to 8, separated by commas")
+    kubeconfig: str = _flag("", "Default: $KUBECONFIG, the pod's service account, then ~/.kube/config")
+    objective: tuple[str, ...] = _flag((), "NAME=PRIORITY for the objective header; repeatable")
+
+    host: str = _flag("", "Confine every listener to this address. Default: all interfaces")
+    grpc_port: int = _flag(9002, "Ext-proc")
+    grpc_health_port: int = _flag(9003, "gRPC health, in plaintext")
+    metrics_port: int = _flag(9090, "Prometheus metrics")
+    admin_port: int = _flag(9091, "Status page, explain and doctor")
+    admin_host: str = _flag("", "Its address. Default: loopback")
+    kv_events_endpoint: str = _flag("", "Where to listen for KV events, instead of the config's zmqEndpoint")
+    gateway_port: int | None = _flag(None, "Also run Envoy in front, on this port")
+    gateway_reply_bodies: bool = _flag(False, "Have that Envoy stream reply bodies through the picker")
+    workers: int = _flag(1, "Processes that terminate gRPC and tokenize")
+
+    secure_serving: bool = _flag(True, "TLS on the ext-proc port")
+    cert_path: str = _flag("", "A folder with tls.crt and tls.key. Default: self-signed, in memory")
+    enable_cert_reload: bool = _flag(False, "Follow changes to that folder")
+    metrics_endpoint_auth: bool = _flag(True, "On Kubernetes, require a token that may get /metrics")
+    metrics_cert_dir: str = _flag("", "A folder with tls.crt and tls.key, for TLS on the metrics port")
+    metrics_client_ca_file: str = _flag("", "Also require a client certificate from this authority")
+
+    tokenizer: str = _flag("", "A hub name or a folder. Default: what the config or the pods name")
+    chat_template: str = _flag("", "A Jinja file, instead of the tokenizer's own template")
+    prepare_timeout: Duration = _flag(Duration(0.5), "Past this, a request is routed by estimate or by load")
+    max_body_size: Quantity = _flag(Quantity(64 << 20), "A larger request gets 413")
+    max_buffered_size: Quantity = _flag(Quantity(1 << 30), "Request bodies held at once by one process")
+    grpc_max_recv_msg_size: Quantity = _flag(
+        Quantity(0), "For one gRPC message. Default: twice the body limit"
+    )
+
+    model_server_metrics_scheme: str = _flag("", "`http` (the default) or `https`, for every call to a pod")
+    model_server_metrics_path: str = _flag("", "Default: /metrics")
+    model_server_metrics_port: int = _flag(0, "Default: each endpoint's own")
+    model_server_metrics_https_insecure_skip_verify: bool = _flag(True, "Accept any certificate from a pod")
+    refresh_metrics_interval: Duration = _flag(
+        Duration(0.05), "How often a busy pod is scraped; at least 50ms"
+    )
+    total_queued_requests_metric: str = _flag("", "Instead of vLLM's name")
+    total_running_requests_metric: str = _flag("", "Instead of vLLM's name")
+    kv_cache_usage_percentage_metric: str = _flag("", "Instead of vLLM's name")
+    lora_info_metric: str = _flag("", "Instead of vLLM's name")
+    cache_info_metric: str = _flag("", "Instead of vLLM's name")
+
+    disable_endpoint_subset_filter: bool = _flag(False, "Ignore the gateway's subset hint")
+    emit_endpoint_scores: bool = _flag(False, "Add each candidate's total to the dynamic metadata")
+    ha_enable_leader_election: bool = _flag(False, "Only the holder of the pool's Lease is ready")
+    ha_lease_duration: Duration = _flag(Duration(15), "How long a dead leader is waited for")
+    ha_renew_deadline: Duration = _flag(Duration(10), "A leader that cannot renew for this long steps down")
+    ha_retry_period: Duration = _flag(Duration(2), "How often the Lease is renewed or tried for")
+    drain_timeout: Duration = _flag(Duration(30), "After SIGTERM, how long open streams have to finish")
+
+    v: int = _flag(2, "Verbosity; from 4, every decision is logged")
+    zap_log_level: str = _flag("", "`debug`, `info`, `warn`, `error` or a verbosity; wins over -v")
+    zap_encoder: str = _flag("", "`json` or `console`. Default: `console` on a terminal, else `json`")
+
+
+# Upstream's flags that mean nothing here: name -> whether it is a boolean, and why.
+IGNORED_FLAGS = {
+    "allow-experimental-plugins": (True, "no plugin needs it"),
+    "enable-grpc-stream-metrics": (True, "there are no gRPC stream metrics"),
+    "enable-pprof": (True, "there is no pprof; use py-spy"),
+    "grpc-max-send-msg-size": (False, "bodies go back in pieces of 62,000 bytes"),
+    "health-checking": (True, "the ext-proc port always answers health checks"),
+    "metrics-staleness-threshold": (False, "metrics are stale when a due scrape fails"),
+    "refresh-prometheus-metrics-interval": (False, "gauges are read when they are scraped"),
+    "tls-cipher-suites": (False, "grpcio reads $GRPC_SSL_CIPHER_SUITES instead"),
+    "tls-min-version": (False, "grpcio accepts TLS 1.2 and 1.3, and cannot be told otherwise"),
+    "tracing": (True, "no spans are exported; trace headers pass through untouched"),
+    "zap-devel": (True, "use --zap-encoder and --zap-log-level"),
+    "zap-stacktrace-level": (False, "only unexpected errors carry a stack trace"),
+    "zap-time-encoding": (False, "times are in ISO 8601"),
+}
