@@ -13,9 +13,9 @@ from picker.kv.claims import Claim
 
 # Until a pod has shown its own speed. It only paces prefill that events cannot show.
 ASSUMED_TOKENS_PER_S = 16_000.0
-_SPEED_MEMORY_TOKENS = 2_000_000  # enough that a few long contexts, which are slower, average out
-_SPEED_MIN_TOKENS = 4096  # one chunk this large, or many smaller ones
-_SPEED_MAX_SURPRISE = 2.0
+_SAMPLE_TOKENS = 4096
+_SLOWDOWN_WEIGHT = 0.02
+_KV_WAIT_USAGE = 0.8  # above this, a backlog may be waiting for room
 
 
 @dataclass(eq=False, slots=True)
@@ -37,7 +37,8 @@ class Load:
         self.prefilling: dict[Reservation, None] = {}  # ordered sets, oldest first
         self._unscraped: dict[Reservation, None] = {}
         self._progress_at = self._drained_at = 0.0
-        self._sampled_tokens = self._sampled_s = 0.0
+        self._confirms = False  # whether an event has ever confirmed a prefill
+        self._sampled_tokens, self._sampled_s = 0, 0.0
 
     def reserve(self, reservation: Reservation) -> None:
         endpoint = self._endpoint
@@ -72,7 +73,7 @@ class Load:
 
     def scraped(self, started_at: float) -> None:
         endpoint = self._endpoint
-        if not self._sampled_tokens and not endpoint.waiting and endpoint.running >= endpoint.in_flight:
+        if not self._confirms and not endpoint.waiting and endpoint.running >= endpoint.in_flight:
             # This pod may publish no events. All its requests run, and only the newest can be mid-prefill.
             for each in list(self.prefilling)[:-1]:
                 self.prefilled(each, started_at)
@@ -126,13 +127,21 @@ class Load:
             self._endpoint.unscraped_tokens -= reservation.prompt_tokens
 
     def _learn_speed(self, tokens: int, seconds: float) -> None:
+        """Decodes, long contexts and waits for KV only ever add time, so believe good news sooner."""
+        self._confirms = True
+        self._sampled_tokens += tokens
+        self._sampled_s += seconds
+        if self._sampled_tokens < _SAMPLE_TOKENS or self._sampled_s <= 0:
+            return
         endpoint = self._endpoint
-        if endpoint.prefill_tokens_per_s:
-            # A long silence is more often a wait for KV than a slow prefill.
-            seconds = min(seconds, _SPEED_MAX_SURPRISE * tokens / endpoint.prefill_tokens_per_s)
-        # Each sample counts by its size, since the time of a small chunk is mostly that of the decodes.
-        kept = max(1 - tokens / _SPEED_MEMORY_TOKENS, 0.0)
-        self._sampled_tokens = self._sampled_tokens * kept + tokens * tokens
-        self._sampled_s = self._sampled_s * kept + tokens * seconds
-        if self._sampled_tokens >= _SPEED_MIN_TOKENS**2 and self._sampled_s > 0:
-            endpoint.prefill_tokens_per_s = self._sampled_tokens / self._sampled_s
+        sample, speed = self._sampled_tokens / self._sampled_s, endpoint.prefill_tokens_per_s
+        # The time of a small chunk is mostly that of the decodes, unless it was all that the pod could do.
+        flat_out = endpoint.backlog_tokens >= _SAMPLE_TOKENS and endpoint.kv_usage < _KV_WAIT_USAGE
+        if not speed:
+            speed = sample
+        elif sample > speed:
+            speed = min((speed + sample) / 2, 2 * speed)  # events that arrive in a bunch look very fast
+        elif tokens >= _SAMPLE_TOKENS or flat_out:
+            speed += (sample - speed) * _SLOWDOWN_WEIGHT
+        endpoint.prefill_tokens_per_s = speed
+        self._sampled_tokens, self._sampled_s = 0, 0.0

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 
 from picker.api import Context, Decision, Endpoint, Match, Need, Params, Request, Scorer
 
-# Prefilling a token that another pod holds costs others too, and more the more requests run here: it
-# stalls their decodes, and evicts what they would have come back for.
-_STALL = 0.3
+# What a token costs for each request that runs on the pod, beyond the time to prefill it:
+_CROWDING = 0.05  # one already queued, since a busy pod works it off between decodes
+_STALL = 0.12  # one that no pod holds, since it stalls every decode
+_DUPLICATE = 0.4  # one that another pod holds, since it also evicts something for no gain
 _LEAVING = 256.0  # load is known only to about one request, so a smaller difference moves no prefix
 # Decodes share their steps, whose time grows with the context that they read and with their number.
 _CONTEXT = 0.07
@@ -45,31 +46,33 @@ class CostScorer(Scorer[Params]):
         best = max(held)
         uses_per_copy = self._uses[_prefix(request, matches[held.index(best)])] / held.count(best)
         price = 1 / (1 + (uses_per_copy / _HOT_USES) ** 2)
-        leaving, stall = _LEAVING * price, _STALL * price
-        tokens = max(request.prompt_tokens, best) + 1.0
-        stranger_tokens = max(tokens, _REQUEST_TOKENS)  # a queued request that we did not send
+        leaving, duplicate = _LEAVING * price, _DUPLICATE * price
+        unheld = max(request.prompt_tokens - best, 1.0)
+        stall = _STALL * unheld
+        stranger_tokens = max(request.prompt_tokens, _REQUEST_TOKENS)  # queued, and not sent by us
         fast = _SAME_SPEED * max([e.prefill_tokens_per_s for e in endpoints])
 
         costs = []
         # This runs for every endpoint of every request, so it calls nothing, not even `max`.
         for e, cached in zip(endpoints, held, strict=True):
-            requests, context = e.in_flight, e.in_flight_tokens + 0.0
-            prefill = tokens - cached + e.backlog_tokens
+            requests, backlog, context = e.in_flight, e.backlog_tokens, e.in_flight_tokens + 0.0
+            missed = best - cached
+            cost = leaving if missed else 0.0
             if e.fresh:
-                capacity = e.kv_capacity_tokens or _ASSUMED_CAPACITY_TOKENS
-                used = e.kv_usage * capacity
-                overflow = used + prefill - _USABLE_KV * capacity
-                cost = _OVERFLOW * overflow if overflow > 0.0 else 0.0
-                if used > context:
-                    context = used
                 if (strangers := e.running + e.waiting - requests) > 0:
                     requests += strangers
-                    prefill += stranger_tokens * (strangers if strangers < e.waiting else e.waiting)
+                    backlog += stranger_tokens * (strangers if strangers < e.waiting else e.waiting)
+                capacity = e.kv_capacity_tokens or _ASSUMED_CAPACITY_TOKENS
+                used = e.kv_usage * capacity
+                if used > context:
+                    context = used
+                if (overflow := used + backlog + unheld + missed - _USABLE_KV * capacity) > 0.0:
+                    cost += _OVERFLOW * overflow
             else:
-                cost = _STALE
-            if cached < best:
-                cost += leaving
-                prefill += (best - cached) * stall * requests
+                cost += _STALE
+            prefill = (
+                unheld + missed + backlog + (stall + duplicate * missed + _CROWDING * backlog) * requests
+            )
             if 0.0 < e.prefill_tokens_per_s < fast:
                 prefill *= fast / e.prefill_tokens_per_s
             costs.append(cost + prefill + _CONTEXT * (context + _REQUEST_TOKENS * requests))
