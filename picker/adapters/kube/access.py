@@ -16,6 +16,7 @@ _MAX_TOKEN_CHARS = 16_384
 _MAX_REVIEWS_AT_ONCE = 4  # anyone can send tokens, and the Lease needs the same connections
 _TIMEOUT_S = 10.0
 _ACTIVITY = "review tokens for /metrics"
+_IDENTITY = ["uid", "groups", "extra"]
 
 
 class _Verdict(Struct):
@@ -60,9 +61,9 @@ class MetricsAccess:
         who = await self._ask("authentication.k8s.io/v1", "TokenReview", {"token": token})
         if not who.authenticated:
             return 401
-        spec = {
+        spec: dict[str, Any] = {
             "user": who.user.get("username"),
-            **{key: who.user[key] for key in ("uid", "groups", "extra") if key in who.user},
+            **{key: who.user[key] for key in _IDENTITY if key in who.user},
             "nonResourceAttributes": {"verb": "get", "path": "/metrics"},
         }
         verdict = await self._ask("authorization.k8s.io/v1", "SubjectAccessReview", spec)
