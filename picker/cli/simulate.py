@@ -16,7 +16,7 @@ from picker.core.config.chain import Chain
 from picker.sim import report
 from picker.sim.fleet import PodSpec, fleet
 from picker.sim.simulator import simulate
-from picker.sim.trace import read_trace
+from picker.sim.trace import TraceError, read_trace
 from picker.sim.workloads import WORKLOAD_NAMES, Workload, generate
 
 _MAX_PODS = 1024
@@ -58,10 +58,7 @@ def run(args: argparse.Namespace) -> int:
         Chain(config, lambda: 0.0, Random(0))  # some mistakes show only once the plugins are wired
         for warning in config.report.warnings:
             print(f"warning: {warning}", file=sys.stderr)
-    if args.trace is not None:
-        workload = read_trace(args.trace, args.speedup, args.trace_block_tokens)
-    else:
-        workload = generate(args.workload or "shared-prefix", args.seed, args.speedup)
+    workload = _workload(args)
     pods = _pods(args, workload)
 
     results = []
@@ -105,6 +102,15 @@ def _check_plot(path: Path) -> None:
         raise UsageError(f"--plot: {path} must end in .png, .svg or .pdf")
     if not path.parent.is_dir():
         raise UsageError(f"--plot: there is no folder {path.parent}")
+
+
+def _workload(args: argparse.Namespace) -> Workload:
+    if args.trace is None:
+        return generate(args.workload or "shared-prefix", args.seed, args.speedup)
+    try:
+        return read_trace(args.trace, args.speedup, args.trace_block_tokens)
+    except TraceError as error:
+        raise UsageError(str(error)) from None
 
 
 def _pods(args: argparse.Namespace, workload: Workload) -> list[PodSpec]:

@@ -14,6 +14,7 @@ from random import Random
 from typing import Any
 
 from picker import api
+from picker.core import errors
 from picker.core.config.loader import Config
 from picker.core.feed import Frame
 from picker.core.metrics_page import Metrics
@@ -187,8 +188,7 @@ class _Simulation:
             pages = [self._read_page(pod) for pod in self._pods.values() if self._is_scrape_due(pod)]
             self._at(now + DELAY_S, self._scraped, (now, pages))
         if now - self._active_at > STALL_S and not any(pod.tickets for pod in self._pods.values()):
-            for ticket in reversed(list(router.queue)):
-                router.release(ticket)
+            router.reject_waiting(errors.EXPIRED)
             if self._next_arrival_s < inf:  # nor need a quiet night in a trace be ticked through
                 next_s = max(next_s, self._next_arrival_s - TICK_S)
         self._at(next_s, self._tick, None)

@@ -12,8 +12,8 @@ from picker.api import Context, Decision, Endpoint, Match, Need, Params, Request
 # What a token costs for each request that runs on the pod, beyond the time to prefill it:
 _CROWDING = 0.05  # one already queued, since a busy pod works it off between decodes
 _STALL = 0.12  # one that no pod holds, since it stalls every decode
-_DUPLICATE = 0.4  # one that another pod holds, since it also evicts something for no gain
-_LEAVING = 256.0  # load is known only to about one request, so a smaller difference moves no prefix
+_DUPLICATE = 0.6  # one that another pod holds, since it also evicts something for no gain
+_LEAVING = 512.0  # load is known only to about one request, so a smaller difference moves no prefix
 # Decodes share their steps, whose time grows with the context that they read and with their number.
 _CONTEXT = 0.07
 _REQUEST_TOKENS = 1024
@@ -25,7 +25,7 @@ _STALE = _CONTEXT * _ASSUMED_CAPACITY_TOKENS  # a pod without metrics looks as i
 # Learned speeds vary with the prompts that a pod happened to get. This close to the fastest is as fast.
 _SAME_SPEED = 0.7
 # Another copy of a prefix is half price once each copy has served this many of the recent requests.
-_HOT_USES = 48
+_HOT_USES = 40
 _RECENT_REQUESTS_PER_POD, _MAX_RECENT_REQUESTS = 256, 65_536
 
 
@@ -47,7 +47,7 @@ class CostScorer(Scorer[Params]):
         uses_per_copy = self._uses[_prefix(request, matches[held.index(best)])] / held.count(best)
         price = 1 / (1 + (uses_per_copy / _HOT_USES) ** 2)
         leaving, duplicate = _LEAVING * price, _DUPLICATE * price
-        unheld = max(request.prompt_tokens - best, 1.0)
+        unheld = max(request.prompt_tokens - best, 1.0)  # never 0, so that no cost is
         stall = _STALL * unheld
         stranger_tokens = max(request.prompt_tokens, _REQUEST_TOKENS)  # queued, and not sent by us
         fast = _SAME_SPEED * max([e.prefill_tokens_per_s for e in endpoints])
@@ -59,6 +59,7 @@ class CostScorer(Scorer[Params]):
             missed = best - cached
             cost = leaving if missed else 0.0
             if e.fresh:
+                # Metrics add what our reservations cannot know: others' requests, and replies so far.
                 if (strangers := e.running + e.waiting - requests) > 0:
                     requests += strangers
                     backlog += stranger_tokens * (strangers if strangers < e.waiting else e.waiting)
@@ -70,9 +71,8 @@ class CostScorer(Scorer[Params]):
                     cost += _OVERFLOW * overflow
             else:
                 cost += _STALE
-            prefill = (
-                unheld + missed + backlog + (stall + duplicate * missed + _CROWDING * backlog) * requests
-            )
+            shared = (stall + duplicate * missed + _CROWDING * backlog) * requests
+            prefill = unheld + missed + backlog + shared
             if 0.0 < e.prefill_tokens_per_s < fast:
                 prefill *= fast / e.prefill_tokens_per_s
             costs.append(cost + prefill + _CONTEXT * (context + _REQUEST_TOKENS * requests))

@@ -1,0 +1,1 @@
+"""The default policy against published ones, on simulated engines: `python -m benchmarks.routing`."""

@@ -1,0 +1,56 @@
+"""What is simulated: a workload at a rate, on a fleet of eight pods."""
+
+from pathlib import Path
+
+from msgspec import Struct, structs
+
+from picker.sim.fleet import PodSpec, fleet
+from picker.sim.trace import read_trace
+from picker.sim.workloads import Workload, generate
+
+PODS = 8
+TRACE, TRACE_START = "conversation", "conversation-start"
+_TRACE_START_REQUESTS = 4000
+
+
+class Scenario(Struct, frozen=True):
+    workload: str
+    speedup: float
+    prefill_tokens_per_s: tuple[int, ...] = ()  # dealt to the pods in turn; empty is the default engine
+    late_pods: int = 0  # these join, cold, when half of the requests have arrived
+
+    @property
+    def needs_trace(self) -> bool:
+        return self.workload in (TRACE, TRACE_START)
+
+    def traffic(self, seed: int, trace: Path | None) -> Workload:
+        if not self.needs_trace:
+            return generate(self.workload, seed, self.speedup)
+        assert trace is not None
+        whole = read_trace(trace, self.speedup)
+        if self.workload == TRACE:
+            return whole
+        return structs.replace(whole, arrivals=whole.arrivals[:_TRACE_START_REQUESTS])
+
+    def fleet(self, workload: Workload) -> list[PodSpec]:
+        return fleet(workload, PODS, None, self.prefill_tokens_per_s, self.late_pods)
+
+
+# The speedups of a light load, and of one a little below the highest that the best baseline holds.
+LOADS = {
+    TRACE: (2.0, 4.0),
+    "shared-prefix": (0.75, 1.6),
+    "hot-prefix": (0.6, 1.6),
+    "agent": (0.75, 1.7),
+    "burst": (0.75, 3.0),
+    "decode-heavy": (0.6, 1.5),
+    "no-reuse": (0.8, 2.0),
+}
+ROWS = {
+    **{f"{name} {speedup:g}x": Scenario(name, speedup) for name, pair in LOADS.items() for speedup in pair},
+    "2,000 tokens/s": Scenario(TRACE_START, 0.25, (2000,)),
+    "40,000 tokens/s": Scenario(TRACE_START, 5.0, (40_000,)),
+    "10,000 and 40,000 tokens/s": Scenario(TRACE_START, 3.0, (10_000, 40_000)),
+    "four join, shared-prefix": Scenario("shared-prefix", 0.75, late_pods=4),
+    "four join, conversation": Scenario(TRACE_START, 2.0, late_pods=4),
+}

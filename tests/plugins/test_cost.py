@@ -1,0 +1,136 @@
+from collections import Counter
+
+import pytest
+
+from picker.core.config import loader
+from tests.support.rig import A, B, C, Rig, ids, request, stored
+
+CAPACITY = {"capacity_tokens": 100_000, "block_size": 16}
+
+
+@pytest.fixture
+def rig():
+    return Rig(loader.load_recommended(), (A, B, C))
+
+
+def picked(rig, tokens=()):
+    """The one endpoint with the best score."""
+    scores = rig.scores("cost-scorer", request(tokens))
+    assert scores.count(1.0) == 1
+    return (A, B, C)[scores.index(1.0)]
+
+
+def keep_decoding(rig, address, count, tokens=500):
+    for seed in range(count):
+        rig.router.first_token(rig.submit(ids(tokens, 1000 + seed), to=address))
+
+
+def learn_speed(rig, address, tokens_per_s):
+    prompt = ids(8192, tokens_per_s)
+    ticket = rig.submit(prompt, to=address)
+    rig.advance(len(prompt) / tokens_per_s)
+    rig.publish(address, stored(prompt))
+    rig.finish(ticket)
+
+
+@pytest.mark.parametrize("prefix_tokens", [16, 100, 500])
+@pytest.mark.parametrize("tail_tokens", [1, 5000])
+def test_an_idle_holder_of_a_short_prefix_wins(rig, prefix_tokens, tail_tokens):
+    rig.publish(B, stored(ids(prefix_tokens)))
+    assert picked(rig, ids(prefix_tokens) + ids(tail_tokens, 1)) == B
+
+
+def test_a_scrape_that_still_shows_the_last_request_moves_no_prefix(rig):
+    rig.publish(B, stored(ids(100)))
+    rig.scrape(B, running=1, kv_usage=0.02, **CAPACITY)
+    assert picked(rig, ids(100) + ids(2000, 1)) == B
+
+
+@pytest.mark.parametrize("metrics", [{"waiting": 5}, {"running": 40}, {"kv_usage": 0.7}])
+@pytest.mark.parametrize("capacity", [{}, CAPACITY])
+def test_load_that_we_did_not_send_outweighs_a_short_prefix(rig, metrics, capacity):
+    rig.publish(A, stored(ids(200)))
+    rig.scrape(A, **metrics, **capacity)
+    rig.scrape(C, **metrics, **capacity)
+    assert picked(rig, ids(200) + ids(50, 1)) == B
+    assert picked(rig) == B
+
+
+def test_a_pod_without_fresh_metrics_does_not_look_idle(rig):
+    keep_decoding(rig, B, 5)
+    for address in (A, C):
+        rig.router.pool.scrape_failed(rig.router.pool.members[address], "timed out")
+    assert picked(rig, ids(300)) == B
+
+
+@pytest.mark.parametrize("stale", [False, True])
+def test_requests_without_prompts_spread_evenly(rig, stale):
+    for member in rig.router.pool.members.values() if stale else ():
+        rig.router.pool.scrape_failed(member, "timed out")
+    assert Counter(rig.submit().outcome.destinations[0] for _ in range(30)) == {A: 10, B: 10, C: 10}
+
+
+def test_cold_prompts_avoid_a_backlog(rig):
+    rig.submit(ids(20_000, 1), to=A)
+    rig.submit(ids(20_000, 2), to=C)
+    rig.router.first_token(rig.submit(ids(30_000, 3), to=B))
+    assert picked(rig, ids(1000)) == B
+
+
+def test_a_prefix_returns_to_its_pod_where_no_events_arrive(rig):
+    home = rig.serve(ids(2000))
+    for turn in range(1, 6):
+        rig.advance(10)
+        assert rig.serve(ids(2000) + ids(50, turn)) == home
+
+
+def test_a_slower_tier_counts_for_less(rig):
+    rig.publish(A, stored(ids(1600), medium="CPU"))
+    assert picked(rig, ids(1601)) == A
+    rig.publish(C, stored(ids(1440)))  # fewer tokens, but more than 0.8 of them
+    assert picked(rig, ids(1601)) == C
+
+
+def test_a_long_conversation_stays_on_its_busy_pod(rig):
+    rig.publish(A, stored(ids(30_000)))
+    keep_decoding(rig, A, 20)
+    rig.submit(ids(4000, 1), to=A)
+    assert picked(rig, ids(30_500)) == A
+
+
+def test_a_hot_prefix_is_copied_where_a_rare_one_is_not(rig):
+    hot, rare = ids(4000), ids(4000, 1)
+    rig.publish(A, stored(hot), stored(rare))
+    keep_decoding(rig, A, 80, tokens=1000)
+    keep_decoding(rig, B, 10)
+    keep_decoding(rig, C, 11)
+    assert picked(rig, [*hot, 1]) == A
+    for turn in range(300):
+        rig.serve([*hot, turn], to=A)
+    assert picked(rig, [*hot, 1]) == B
+    assert picked(rig, [*rare, 1]) == A
+
+
+def test_a_prompt_goes_where_it_fits(rig):
+    rig.scrape(A, kv_usage=0.8, capacity_tokens=20_000)
+    rig.scrape(B, kv_usage=0.3, **CAPACITY)
+    rig.scrape(C, kv_usage=0.8, capacity_tokens=25_000)
+    assert picked(rig, ids(100)) == A
+    assert picked(rig, ids(8000)) == B
+
+
+def test_a_fast_pod_takes_more_than_slow_ones_but_a_small_difference_is_noise(rig):
+    for address, speed in {A: 2000, B: 20_000, C: 17_000}.items():
+        learn_speed(rig, address, speed)
+    slow, fast, nearly = rig.scores("cost-scorer", request(ids(4000, 5)))
+    assert slow < 0.2 and fast == nearly == 1
+
+
+def test_scoring_keeps_no_state_and_routing_keeps_little(rig):
+    scorer = rig.router.chain.plugins["cost-scorer"]
+    rig.scores("cost-scorer", request(ids(100)))
+    assert not scorer._recent and not scorer._uses
+    for seed in range(1000):
+        rig.serve(ids(40, seed))
+        rig.serve(ids(40, seed))
+    assert len(scorer._uses) <= len(scorer._recent) == 3 * 256
