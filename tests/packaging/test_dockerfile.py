@@ -1,0 +1,55 @@
+"""The Dockerfile's own steps, under a temporary root, with the system's Python for the base image."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.models import ROOT
+from tests.support.stack import Picker, running_pods
+
+STEPS = re.findall(r"^([A-Z]+) (.*)$", (ROOT / "config/Dockerfile").read_text(), re.MULTILINE)
+ENV = {**os.environ, "PATH": "/usr/bin:/bin"}
+
+
+@pytest.fixture
+def image():
+    if os.geteuid() or not (shutil.which("setpriv") and shutil.which("prlimit")):
+        pytest.skip("becoming the image's user takes root, setpriv and prlimit")
+    check = "import ensurepip, sys; assert sys.version_info[:2] == (3, 11)"
+    if subprocess.run(f"python3 -c '{check}'", shell=True, env=ENV, capture_output=True).returncode:
+        pytest.skip("the system has no Python 3.11 with venv")
+    with tempfile.TemporaryDirectory() as root:
+        os.chmod(root, 0o755)
+        source = Path(root, "src")
+        for pattern in re.findall(r"^!(.*)$", (ROOT / ".dockerignore").read_text(), re.MULTILINE):
+            for path in ROOT.glob(pattern):
+                target = source / path.relative_to(ROOT)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                (shutil.copytree if path.is_dir() else shutil.copy)(path, target)
+        for word, command in STEPS:
+            if word == "RUN" and "stdlib" not in command:  # that step would change the system's own Python
+                rooted = re.sub(r"(?<!\S)/(app|epp)\b", rf"{root}/\1", command)
+                subprocess.run(rooted, shell=True, check=True, cwd=source, env=ENV, umask=0o022)
+        shutil.rmtree(source)
+        yield Path(root)
+
+
+@pytest.mark.skipif(not os.environ.get("CI"), reason="installs every dependency afresh; set CI=1 to run it")
+@pytest.mark.timeout(600)
+async def test_the_entry_point_serves_as_its_user_and_writes_nothing(image):
+    user, group = dict(STEPS)["USER"].split(":")
+    entry = image / json.loads(dict(STEPS)["ENTRYPOINT"])[0].lstrip("/")
+    assert int(user) and (image / "epp").resolve() == entry.resolve()
+    assert list(image.glob("app/venv/lib/*/site-packages/picker/__pycache__/api.*.pyc"))
+    # With a file size limit of zero, not even /tmp takes a byte.
+    confined = ["prlimit", "--fsize=0", "setpriv", f"--reuid={user}", f"--regid={group}", "--clear-groups"]
+    settings = {"command": [*confined, str(entry)], "gateway": False, "env": {"HOME": "/nonexistent"}}
+    async with running_pods(1) as pods, Picker("--secure-serving=true", pods=pods, **settings) as picker:
+        await picker.until_status(lambda each: each["fresh"])
+        assert (await picker.explain({"model": "demo-model", "prompt": "hello"}))["picked"] == pods[0].address

@@ -1,0 +1,22 @@
+import subprocess
+import sys
+
+import yaml
+
+from tests.support.models import ROOT
+
+
+def test_the_sidecar_runs_the_shipped_envoy_config():
+    shipped, sidecar = (
+        yaml.safe_load((ROOT / "config" / name).read_text())
+        for name in ("envoy.yaml", "kubernetes/envoy/envoy.yaml")
+    )
+    fallback = next(each for each in sidecar["static_resources"]["clusters"] if each["name"] == "fallback")
+    assert fallback["load_assignment"]["endpoints"][0]["lb_endpoints"].pop()
+    assert sidecar == shipped, "make the same change in config/kubernetes/envoy/envoy.yaml"
+
+
+def test_the_kserve_example_holds_a_valid_config():
+    command = [sys.executable, "-m", "picker", "check", ROOT / "config/kubernetes/kserve.yaml"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
