@@ -27,7 +27,7 @@ from picker.adapters.scraper import Scraper
 from picker.adapters.sockets import StartupError, free_port, grpc_address, listen
 from picker.adapters.tasks import Tasks
 from picker.adapters.worker import WorkerOptions
-from picker.adapters.workers import STREAMS_PER_CONNECTION, Workers
+from picker.adapters.workers import Workers
 from picker.admin import routes
 from picker.admin.health import Health
 from picker.admin.monitor import Monitor
@@ -212,8 +212,7 @@ class App:
 
     async def _start_front(self, prepare: PrepareOptions) -> None:
         options = self.options
-        streams = STREAMS_PER_CONNECTION if options.workers > 1 else 0
-        grpc = settings.grpc_options(options, 0 if options.gateway_port is None else free_port(), streams)
+        grpc = settings.grpc_options(options, 0 if options.gateway_port is None else free_port())
         if options.workers > 1:
             shared = WorkerOptions(grpc, prepare, self._logs)
             workers = self._front = Workers(options.workers, shared, self.router, self.monitor.doctor.notice)
@@ -226,7 +225,12 @@ class App:
             self._cleanup.push_async_callback(server.drain, 0)
         if options.gateway_port is not None:
             gateway = GatewayOptions(
-                options.host, options.gateway_port, grpc.loopback_port, options.gateway_reply_bodies, streams
+                options.host,
+                options.gateway_port,
+                grpc.loopback_port,
+                options.gateway_reply_bodies,
+                options.workers > 1,
+                options.max_body_size,
             )
             envoy = Envoy(envoy_config(gateway, options.endpoint, prepare.access), options.workers)
             self._cleanup.push_async_callback(envoy.stop)

@@ -17,8 +17,10 @@ import yaml
 from picker.adapters.pod_client import PodAccess
 from picker.adapters.sockets import StartupError, free_port
 from picker.core.config.loader import shipped
+from picker.extproc.conversation import MAX_BODY_BYTES
 
 log = logging.getLogger("picker.envoy")
+_STREAMS_PER_CONNECTION = 4  # a shared port spreads connections, and Envoy would put every stream on one
 # Becomes Envoy, which the kernel then ends with us, however we die (prctl PR_SET_PDEATHSIG, SIGKILL).
 _TIED_TO_PARENT = (
     "import ctypes, os, sys; sys.platform == 'linux' and ctypes.CDLL(None).prctl(1, 9); "
@@ -32,7 +34,8 @@ class GatewayOptions:
     port: int
     picker_port: int
     reply_bodies: bool = False
-    streams_per_connection: int = 0
+    spread: bool = False  # over the workers behind the picker's port
+    max_body_bytes: int = MAX_BODY_BYTES
 
 
 def find_envoy() -> str:
@@ -61,21 +64,26 @@ def envoy_config(
         ]
         clusters[name]["type"] = "STATIC"
         clusters[name]["load_assignment"]["endpoints"] = [{"lb_endpoints": endpoints}]
+    # A little over ours, so that the picker's own 413, which names the flag, usually comes first.
+    (host,) = connection_manager(config)["route_config"]["virtual_hosts"]
+    host["request_body_buffer_limit"] = options.max_body_bytes + (1 << 20)
     if access and access.scheme == "https":
         clusters["picked"]["transport_socket"] = clusters["fallback"]["transport_socket"] = _tls(access)
     if options.reply_bodies:
         ext_proc(config)["processing_mode"]["response_body_mode"] = "FULL_DUPLEX_STREAMED"
-    if options.streams_per_connection:
+    if options.spread:
         (protocol,) = clusters["picker"]["typed_extension_protocol_options"].values()
         limits = protocol["explicit_http_config"]["http2_protocol_options"]
-        limits["max_concurrent_streams"] = options.streams_per_connection
+        limits["max_concurrent_streams"] = _STREAMS_PER_CONNECTION
     return config
 
 
-def ext_proc(config: dict[str, Any]) -> dict[str, Any]:
-    manager = config["static_resources"]["listeners"][0]["filter_chains"][0]["filters"][0]["typed_config"]
-    settings: dict[str, Any] = manager["http_filters"][0]["typed_config"]
-    return settings
+def connection_manager(config: dict[str, Any]) -> Any:
+    return config["static_resources"]["listeners"][0]["filter_chains"][0]["filters"][0]["typed_config"]
+
+
+def ext_proc(config: dict[str, Any]) -> Any:
+    return connection_manager(config)["http_filters"][0]["typed_config"]
 
 
 def _tls(access: PodAccess) -> dict[str, Any]:

@@ -49,7 +49,7 @@ class GrpcOptions:
     max_buffered_bytes: int = MAX_BUFFERED_BYTES
     max_message_bytes: int = 0  # 0 follows the body limit
     use_subset: bool = True
-    streams_per_connection: int = 0  # set where several processes share the port
+    shared_port: bool = False  # with other workers
 
 
 class ExtProcServer:
@@ -63,7 +63,7 @@ class ExtProcServer:
     async def start(self) -> None:
         options = self._options
         settings = {
-            "grpc.so_reuseport": int(bool(options.streams_per_connection)),
+            "grpc.so_reuseport": int(options.shared_port),
             # Room to see a buffered body that is over our limit, and to answer 413.
             "grpc.max_receive_message_length": min(
                 options.max_message_bytes or 2 * options.max_body_bytes + (1 << 20), 2**31 - 1
@@ -77,8 +77,11 @@ class ExtProcServer:
             # Streams of a gateway that vanished with its node would hold their reservations for hours.
             "grpc.keepalive_time_ms": 60_000,
         }
-        if options.streams_per_connection:
-            settings["grpc.max_concurrent_streams"] = options.streams_per_connection
+        if options.shared_port:
+            # A shared port spreads connections, and Envoy keeps few. Asking for a new one every so often
+            # spreads any gateway's streams; open ones run on. A stream limit here would spread them too, but
+            # Envoy fills a new connection before it reads the limit, and gRPC refuses the excess.
+            settings["grpc.max_connection_age_ms"] = 500
         self._server = server = grpc.aio.server(options=list(settings.items()))
         process = grpc.stream_stream_rpc_method_handler(
             self._process, pb.ProcessingRequest.FromString, pb.ProcessingResponse.SerializeToString

@@ -105,7 +105,7 @@ def prepare_options(options: Options, chain: Chain) -> PrepareOptions:
     return PrepareOptions(chain.apis, tokens, options.prepare_timeout, tokenizer, service, access)
 
 
-def grpc_options(options: Options, loopback_port: int, streams_per_connection: int) -> GrpcOptions:
+def grpc_options(options: Options, loopback_port: int) -> GrpcOptions:
     pair = None
     if options.secure_serving:
         pair = tls.read_pair(options.cert_path) if options.cert_path else tls.self_signed()
@@ -119,7 +119,7 @@ def grpc_options(options: Options, loopback_port: int, streams_per_connection: i
         max(options.max_buffered_size, options.max_body_size),
         options.grpc_max_recv_msg_size,
         not options.disable_endpoint_subset_filter,
-        streams_per_connection,
+        options.workers > 1,
     )
 
 

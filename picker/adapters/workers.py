@@ -16,8 +16,6 @@ from picker.core.router import Router
 from picker.core.ticket import Ticket
 
 log = logging.getLogger("picker.workers")
-# A shared port spreads connections, and Envoy would put every stream on one.
-STREAMS_PER_CONNECTION = 8
 
 
 class _Worker:
