@@ -61,7 +61,7 @@ def parse_endpoints(content: bytes, source: str) -> tuple[list[Endpoint], list[s
 class EndpointFile:
     def __init__(self, path: str, apply: Callable[[list[Endpoint]], None]) -> None:
         self._path, self._apply = path, apply
-        self._content = b""
+        self._content = b""  # the last that was accepted
         self._addresses: set[str] = set()
 
     def load(self) -> None:
@@ -69,15 +69,16 @@ class EndpointFile:
 
     async def watch(self) -> None:
         """Polled, as a mounted ConfigMap changes by a swap of links that file watchers miss."""
-        previous, problem = self._content, ""
+        previous, tried, problem = self._content, self._content, ""
         while True:
             await asyncio.sleep(_POLL_S)
             try:
                 content = self._read()
                 settled, previous = content == previous, content  # or a writer is still at work
-                if settled and content != self._content:
+                if settled and content != tried:
+                    tried = content
                     self._use(content, reloading=True)
-                problem = ""
+                    problem = ""
             except DocumentError as error:
                 if str(error) != problem:
                     log.warning("%s; keeping the endpoints that we have", error)
@@ -91,7 +92,7 @@ class EndpointFile:
             raise DocumentError(f"{self._path}: cannot be read: {error.strerror}") from None
 
     def _use(self, content: bytes, reloading: bool) -> None:
-        before, self._content = self._content, content
+        before = self._content
         endpoints, warnings = parse_endpoints(content, self._path)
         addresses = {endpoint.address for endpoint in endpoints}
         # YAML that is cut short often still parses: to a broken last entry, or one with half its port.
@@ -102,5 +103,5 @@ class EndpointFile:
             raise DocumentError(f"{self._path} looks half written")
         for warning in warnings:
             log.warning("%s", warning)
-        self._addresses = addresses
+        self._content, self._addresses = content, addresses
         self._apply(endpoints)

@@ -2,7 +2,6 @@
 
 import datetime
 import logging
-import os
 import ssl
 from pathlib import Path
 
@@ -73,25 +72,29 @@ def grpc_credentials(pair: KeyPair, reload_from: str = "") -> grpc.ServerCredent
 
 def http_context(folder: str, client_ca_path: str = "") -> ssl.SSLContext:
     """For the metrics port. It follows the folder too."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    paths = os.path.join(folder, "tls.crt"), os.path.join(folder, "tls.key")
-    loaded = read_pair(folder)
-    try:
-        context.load_cert_chain(*paths)
-        if client_ca_path:
-            context.load_verify_locations(client_ca_path)
-            context.verify_mode = ssl.CERT_REQUIRED
-    except OSError as error:
-        raise StartupError(f"cannot set up TLS for metrics: {error}") from None
 
-    def reload(*_: object) -> None:
-        nonlocal loaded
+    def load() -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
-            if (latest := read_pair(folder)) != loaded:
-                context.load_cert_chain(*paths)
-                loaded = latest
-        except (StartupError, OSError) as error:
-            log.debug("keeping the metrics certificate: %s", error)
+            context.load_cert_chain(Path(folder, "tls.crt"), Path(folder, "tls.key"))
+            if client_ca_path:
+                context.load_verify_locations(client_ca_path)
+                context.verify_mode = ssl.CERT_REQUIRED
+        except OSError as error:
+            raise StartupError(f"cannot set up TLS for metrics: {error}") from None
+        return context
 
-    context.sni_callback = reload
-    return context
+    pair = read_pair(folder)
+    first = current = load()
+
+    def on_handshake(connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
+        nonlocal pair, current
+        try:
+            if (latest := read_pair(folder)) != pair:
+                pair, current = latest, load()
+        except StartupError as error:
+            log.debug("keeping the metrics certificate: %s", error)
+        connection.context = current
+
+    first.sni_callback = on_handshake
+    return first

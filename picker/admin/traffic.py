@@ -116,9 +116,9 @@ class Traffic(Observer):
             ("source", "reason"),
             {"kv_picker_token_source_total": None},
         )
-        signed = (*(-t for t in _TOKENS[::-2]), 0, *_TOKENS[1::2])
+        names = {"kv_picker_prediction_error_tokens": None}
         self.error = Series(
-            "Predicted less reported cached tokens.", (), {"kv_picker_prediction_error_tokens": None}, signed
+            "How far a prediction was from the reply's.", ("direction",), names, (0, *_TOKENS)
         )
         self.checked = Series(
             "Cached tokens of replies that report them.", ("by",), {"kv_picker_cached_tokens_total": None}
@@ -197,9 +197,10 @@ class Traffic(Observer):
         if usage and usage.completion_tokens:
             self.output_tokens.observe(labels, usage.completion_tokens)
         if usage and ticket.prediction_error_tokens is not None:
-            self.error.observe((), ticket.prediction_error_tokens)
+            error = ticket.prediction_error_tokens
+            self.error.observe(("over" if error > 0 else "under" if error else "exact",), abs(error))
             self.checked.add(("engine",), usage.cached_tokens or 0)
-            self.checked.add(("prediction",), (usage.cached_tokens or 0) + ticket.prediction_error_tokens)
+            self.checked.add(("prediction",), (usage.cached_tokens or 0) + error)
 
     def _queue_metrics(self, ticket: Ticket, labels: Labels) -> None:
         result = "Dispatched"

@@ -54,6 +54,8 @@ class Router:
             self.tracker.forget(member.endpoint)
             self._run_hooks("removed", member.endpoint)
         self.feed.pool_changed(left)
+        for endpoint in self.pool.endpoints:
+            self.tracker.follow(endpoint)
         self._dispatch()
 
     def scraped(self, member: Member, metrics: Metrics, started_at: float) -> None:
@@ -67,7 +69,7 @@ class Router:
             if not streams:
                 self.tracker.forget(member.endpoint)
         self.pool.scraped(member, metrics, started_at)
-        self.tracker.scraped(member.endpoint)
+        self.tracker.follow(member.endpoint)
         self._dispatch()
 
     def tick(self) -> None:

@@ -95,7 +95,10 @@ class Tracker:
             cache.announced = False  # a new process may have another block size
             cache.groups.clear()
 
-    def scraped(self, endpoint: Endpoint) -> None:
+    def follow(self, endpoint: Endpoint) -> None:
+        """Even an endpoint with no events and no traffic needs a cache: it reads the shared stores."""
+        if not self.caches(endpoint):
+            self._cache(endpoint, endpoint.rank)
         if endpoint.block_size:
             for cache in self.caches(endpoint).values():
                 cache.guess_block_size(endpoint.block_size)

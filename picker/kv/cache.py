@@ -237,7 +237,7 @@ class Cache:
                 claim.evicted = True
             if key in self._restored and shelf is self.primary:
                 self._drop_restored(key)
-        if shelf is self.primary and len(self.shelves) > 1:
+        if shelf is self.primary and (len(self.shelves) > 1 or self._parked):
             self._departed.update(gone)
             while len(self._departed) > _MAX_DEPARTED:
                 self._departed.popitem(last=False)
@@ -259,7 +259,8 @@ class Cache:
             event = parked.event
             # A cheap test first: this runs for every parked event after every batch.
             needed = [event.hashes[0]] if event.parent is None else [event.parent, event.hashes[0]]
-            if any(s.key_of(h) is not None for s in self.shelves for h in needed) and self._store(event):
+            known = any(h in self._departed or s.key_of(h) is not None for s in self.shelves for h in needed)
+            if known and self._store(event):
                 self._parked_blocks -= len(event.hashes)
                 self._remove(Removed(list(parked.removed), event.tier, event.group))
             else:

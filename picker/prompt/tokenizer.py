@@ -50,7 +50,7 @@ class Tokenizer:
         """The same tokens as `encode`, with their keys."""
         data = text.encode()
         segments: list[_Segment] = [(self._before if special_tokens else b"", {})]
-        digest, start = root ^ special_tokens, 0
+        digest, start = xxh3_64_intdigest(segments[0][0], root), 0
         for end in self._cut_points(data):
             piece = data[start:end]
             digest, start = xxh3_64_intdigest(piece, digest), end

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from random import Random
+from typing import Any
 
 import aiohttp
 
@@ -52,7 +53,8 @@ class Chat:
         messages = [*self._messages, {"role": "user", "content": self._words(plan.question_words)}]
         body = {"model": plan.model, "messages": messages, "max_tokens": plan.reply_tokens}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
-        started, ttft_s, reply, usage = time.monotonic(), 0.0, "", {}
+        started, ttft_s, reply = time.monotonic(), 0.0, ""
+        usage: dict[str, Any] = {}
         async with session.post(f"{url}/v1/chat/completions", json=body, raise_for_status=True) as answer:
             async for line in answer.content:
                 if line.startswith(b"data: {"):

@@ -78,7 +78,7 @@ async def fetch(url, body=None, headers=None, method=None):
 
 
 class Picker:
-    """`picker serve` with free ports. Flags given here come last, so they win. `gateway` adds its own Envoy."""
+    """`picker serve` with free ports. Flags given here win. `gateway` adds its own Envoy."""
 
     def __init__(self, *flags, config=None, pods=(), gateway=True, events=None, env=None, command=None):
         self.grpc_port, self.health_port, self.metrics_port, self.admin_port = (free_port() for _ in range(4))

@@ -62,6 +62,16 @@ class Declared:
     path: str  # where the user wrote it
 
 
+def mend_list_items(raw: dict[str, Any], root: str, report: Report) -> dict[str, Any]:
+    """Upstream's guide printed `-pluginRef:` without its space, which can only mean one thing."""
+    profiles = raw.get("schedulingProfiles")
+    for position, profile in enumerate(profiles if isinstance(profiles, list) else ()):
+        if isinstance(profile, dict) and "-pluginRef" in profile and isinstance(profile.get("plugins"), list):
+            report.warn(f"{root}.schedulingProfiles[{position}].-pluginRef", "read as `- pluginRef`")
+            profile["plugins"] = [*profile["plugins"], {"pluginRef": profile.pop("-pluginRef")}]
+    return raw
+
+
 def translate(
     document: Document, root: str, report: Report, environment: Mapping[str, str]
 ) -> tuple[Document, list[Declared]]:

@@ -96,7 +96,7 @@ def load(
     """`extra_types` adds plugin classes that are not installed as entry points."""
     report = Report(source)
     root, raw = find_config(content, report)
-    document = convert(raw, Document, root, report)
+    document = convert(legacy.mend_list_items(raw, root, report), Document, root, report)
     if document.kind != KIND:
         report.fail(f"{root}.kind", f"must be {KIND}")
     if document.api_version not in (API_VERSION, OLD_API_VERSION):

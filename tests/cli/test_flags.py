@@ -1,0 +1,84 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from picker.cli import UsageError, flags
+
+
+def parse(line, **environment):
+    return flags.parse(line.split(" "), environment)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--pool-name p --grpc-port 1 --secure-serving=false --refresh-metrics-interval 1m30s -v 4",
+        "-poolName p -grpcPort=1 -secureServing=F -refreshMetricsInterval=90s --v=4",
+        " --poolName=p  --grpc-port=1 --secure-serving false --refresh-metrics-interval=1.5m  -v=4 ",
+    ],
+)
+def test_every_spelling(line):
+    options, notes = parse(line)
+    assert (options.pool_name, options.grpc_port, options.secure_serving) == ("p", 1, False)
+    assert (options.refresh_metrics_interval, options.v, notes) == (90, 4, [])
+
+
+def test_flags_that_mean_nothing_here_get_a_note_each():
+    options, notes = parse(
+        "--tracing=false --enable-pprof --tls-min-version VersionTLS12 --tracing --ha-enable-leader-election"
+    )
+    assert len(notes) == 3 and options.ha_enable_leader_election
+
+
+def test_the_environment():
+    options, _ = parse(
+        "--endpoint-selector app=a --endpoint-target-ports 1,2",
+        NAMESPACE="ns",
+        POD_NAME="my-epp-5d8-x7",
+        GRPC_PORT="tcp://10.0.0.1:1",
+        METRICS_PORT="7",
+    )
+    assert (options.pool_namespace, options.pool_name, options.grpc_port, options.metrics_port) == (
+        "ns",
+        "my-epp",
+        9002,
+        7,
+    )
+
+
+def test_config_text_may_start_like_a_flag():
+    assert flags.parse(["--config-text", "---\nkind: a"], {})[0].config_text == "---\nkind: a"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--pool-nam p", "unknown flag --pool-nam; did you mean '--pool-name'?"),
+        ("--grpc-port", "--grpc-port needs a value"),
+        ("--pool-name --grpc-port 1", "--pool-name needs a value"),
+        ("--grpc-port 70000", "not a number from 0 to 65535"),
+        ("--drain-timeout 30", "write it with a unit"),
+        ("--secure-serving=maybe", "neither true nor false"),
+        ("--endpoint vllm:8000", "'vllm' is not an IP address"),
+        ("--endpoint 10.0.0.1", "is not IP:PORT"),
+        ("--objective batch", "NAME=PRIORITY"),
+        ("--workers 0", "must be above 0"),
+        ("--config-file a --config-text b", "not both"),
+        ("--endpoint-selector a=b", "needs --endpoint-target-ports"),
+        ("--destinationEndpointHintKey x-mine", "can only be"),
+        ("stray", "unexpected argument"),
+    ],
+)
+def test_mistakes(line, message):
+    with pytest.raises(UsageError) as raised:
+        parse(line)
+    assert message in str(raised.value)
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(st.lists(st.sampled_from([name for name, _, _ in flags.describe()]) | st.text(max_size=6), max_size=4))
+def test_any_arguments_give_options_or_a_message(arguments):
+    try:
+        assert flags.parse(arguments, {})[0].workers > 0
+    except UsageError as error:
+        assert str(error)

@@ -1,0 +1,143 @@
+"""The state machine, as transcripts. Real Envoy is the judge of the wire format: see the server's tests."""
+
+from random import Random
+
+import pytest
+
+from picker.core import errors
+from picker.core.ticket import Route
+from picker.extproc import ext_proc_pb2 as pb
+from picker.extproc.conversation import Ask, Buffers, Conversation, Refused, State
+
+ROUTE = Route(["10.0.0.1:8000"], served_header="x-served")
+
+
+def headers(phase="request", end=False, mode=None, **values):
+    message = pb.ProcessingRequest()
+    part = getattr(message, f"{phase}_headers")
+    part.end_of_stream = end
+    for name, value in values.items():
+        part.headers.headers.add(key=name.replace("_", "-").encode(), raw_value=value.encode())
+    if mode is not None:
+        message.protocol_config.request_body_mode = mode
+        message.protocol_config.response_body_mode = pb.FULL_DUPLEX_STREAMED
+    return message
+
+
+def body(phase, data, end):
+    return pb.ProcessingRequest(**{f"{phase}_body": pb.HttpBody(body=data, end_of_stream=end)})
+
+
+def trailers(phase):
+    return pb.ProcessingRequest(**{f"{phase}_trailers": pb.HttpTrailers()})
+
+
+def talk(conversation, messages, outcome=ROUTE):
+    replies = []
+    for message in messages:
+        for output in conversation.receive(message):
+            if isinstance(output, Ask):
+                replies += conversation.answer(outcome)
+            elif isinstance(output, pb.ProcessingResponse):
+                replies.append(output)
+    return replies
+
+
+def set_headers(reply):
+    mutation = getattr(reply, reply.WhichOneof("response")).response.header_mutation
+    return {each.header.key.decode(): each.header.raw_value.decode() for each in mutation.set_headers}
+
+
+def test_headers_are_never_echoed():
+    sent = headers(x_request_id="1", authorization="secret", x_prefiller_host_port="forged")
+    first, _ = talk(Conversation(Buffers()), [sent, body("request", b"{}", True)])
+    assert set_headers(first) == {"x-gateway-destination-endpoint": "10.0.0.1:8000", "content-length": "2"}
+    assert first.request_headers.response.header_mutation.remove_headers == ["x-prefiller-host-port"]
+
+
+@pytest.mark.parametrize(
+    ("metadata", "told"),
+    [
+        (None, "fail: missing envoy lb metadata"),
+        ({"other": "x"}, "fail: missing destination endpoint served metadata"),
+        ({"x-gateway-destination-endpoint-served": "10.0.0.2:8000"}, "10.0.0.2:8000"),
+    ],
+)
+def test_the_served_endpoint_is_reported_for_conformance(metadata, told):
+    answered = headers("response")
+    if metadata:
+        answered.metadata_context.filter_metadata["envoy.lb"].update(metadata)
+    assert set_headers(talk(Conversation(Buffers()), [headers(end=True), answered])[-1]) == {"x-served": told}
+
+
+@pytest.mark.parametrize("hint", ["a:1, b:2", ["a:1", "b:2"]])
+@pytest.mark.parametrize("position", [0, 1])
+def test_the_subset_is_a_list_or_a_string_on_any_request_message(hint, position):
+    conversation, messages = Conversation(Buffers()), [headers(), body("request", b"{}", True)]
+    namespace = messages[position].metadata_context.filter_metadata["envoy.lb.subset_hint"]
+    namespace.update({"x-gateway-destination-endpoint-subset": hint})
+    talk(conversation, messages)
+    assert conversation.subset == {"a:1", "b:2"}
+
+
+def test_all_conversations_share_one_budget():
+    buffers = Buffers(max_body_bytes=100, max_total_bytes=150)
+    first, second = Conversation(buffers), Conversation(buffers)
+    talk(first, [headers(), body("request", b"x" * 100, False)])
+    second.receive(headers())
+    refused, _ = second.receive(body("request", b"x" * 51, True))
+    assert isinstance(refused, Refused) and refused.rejection.status == 429
+    first.close()
+    assert buffers.used_bytes == 0
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_any_duplex_exchange_returns_every_byte_in_order(seed):
+    random, buffers = Random(seed), Buffers()
+    messages, expected = [], {}
+    for phase in ("request", "response"):
+        chunks = [
+            random.randbytes(random.choice([0, 1, 62_000, 62_001, 130_000]))
+            for _ in range(random.randint(1, 4))
+        ]
+        with_trailers = random.random() < 0.3
+        messages += [
+            headers(phase),
+            *(body(phase, c, False) for c in chunks[:-1]),
+            body(phase, chunks[-1], not with_trailers),
+        ]
+        messages += [trailers(phase)] * with_trailers
+        expected[phase] = b"".join(chunks), with_trailers
+    replies = talk(Conversation(buffers), messages)
+    for phase, (data, with_trailers) in expected.items():
+        ours = [reply for reply in replies if reply.WhichOneof("response").startswith(phase)]
+        pieces = [
+            getattr(r, f"{phase}_body").response.body_mutation.streamed_response
+            for r in ours[1 : len(ours) - with_trailers]
+        ]
+        assert (
+            ours[0].HasField(f"{phase}_headers") and ours[-1].HasField(f"{phase}_trailers") == with_trailers
+        )
+        assert b"".join(piece.body for piece in pieces) == data and max(len(p.body) for p in pieces) <= 62_000
+        assert [piece.end_of_stream for piece in pieces] == [False] * (len(pieces) - 1) + [not with_trailers]
+    assert buffers.used_bytes == 0
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_messages_in_any_order_never_raise_leak_or_ask_twice(seed):
+    random, buffers, asked = Random(seed), Buffers(max_body_bytes=10), 0
+    conversation = Conversation(buffers)
+    for step in range(12):
+        phase, end = random.choice(["request", "request", "response"]), random.random() < 0.3
+        first = headers(
+            phase, end, random.randrange(6), content_length=random.choice(["3", "²", "9" * 5000, "3"])
+        )
+        message = random.choice([first, body(phase, b"abcd", end), trailers(phase), pb.ProcessingRequest()])
+        was_closed = conversation.state is State.CLOSED
+        outputs = conversation.receive(message if step else first)
+        assert not (was_closed and outputs)
+        if any(isinstance(output, Ask) for output in outputs):
+            asked += 1
+            assert conversation.answer(random.choice([ROUTE, errors.NO_ENDPOINTS]))
+    conversation.close()
+    assert asked <= 1 and buffers.used_bytes == 0

@@ -1,0 +1,129 @@
+"""Request kinds that the recordings do not cover."""
+
+import json
+
+import pytest
+
+from picker.core.intake import PoolView
+from picker.kv.keys import pack
+from picker.prompt.body import api_of, parse
+from picker.prompt.prepare import NotLocalError
+from tests.support.models import SMOL, local_model
+from tests.support.stack import words
+
+CHAT = "/v1/chat/completions"
+SHOWS_ALL = "{{ tools | tojson }}{{ enable_thinking }}"
+SHOWS_ALL += "{% for m in messages %}{{ m | tojson(sort_keys=true) }}{% endfor %}"
+USER = {"role": "user", "content": "How high is the tide?"}
+
+
+def preparation(path, **body):
+    return PoolView().preparation(parse(api_of(path), json.dumps(body).encode()), 0, "")
+
+
+def tokens(path, template=SHOWS_ALL, **body):
+    return preparation(path, **body).local(local_model(SMOL, template)).prompts[0].tokens
+
+
+def shared_blocks(one, other):
+    return sum(a == b for a, b in zip(one.keys(16), other.keys(16), strict=False))
+
+
+def test_lists_of_prompts(smol):
+    texts = preparation("/v1/completions", prompt=["one two", "three"]).local(smol)
+    ids = preparation("/prefix/v1/completions/?a=b", prompt=[[1, 2], [3]]).local(None)
+    assert ([p.length for p in texts.prompts], texts.token_source) == ([2, 1], "local")
+    assert ([p.tokens for p in ids.prompts], ids.token_source) == ([pack([1, 2]), pack([3])], "ids")
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "kept"),
+    [
+        ("/v1/completions", {"prompt": [1, 2, 3]}, [2, 3]),
+        ("/v1/completions", {"prompt": [1, 2, 3], "truncation_side": "right"}, [1, 2]),
+        ("/v1/embeddings", {"input": [1, 2, 3]}, [1, 2]),
+        ("/inference/v1/generate", {"token_ids": [1, 2, 3]}, [2, 3]),
+    ],
+)
+def test_truncation(path, body, kept):
+    assert tokens(path, **body, truncate_prompt_tokens=2) == pack(kept)
+
+
+def test_anthropic_messages_are_the_chat_that_vllm_makes_of_them():
+    billing = {"type": "text", "text": "x-anthropic-billing-header: cch=123"}
+    use = {"type": "tool_use", "id": "c", "name": "tide", "input": {"at": 6}}
+    result = {"type": "tool_result", "tool_use_id": "c", "content": [{"type": "text", "text": "4.2"}]}
+    anthropic = {
+        "system": [billing, {"type": "text", "text": "Be brief."}],
+        "tools": [{"name": "tide", "input_schema": {"type": "object"}}],
+        "messages": [
+            USER,
+            {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm."}, use]},
+            {"role": "user", "content": [result, {"type": "text", "text": "So?", "cache_control": {}}]},
+        ],
+    }
+    call = {"id": "c", "type": "function", "function": {"name": "tide", "arguments": '{"at": 6}'}}
+    chat = [
+        {"role": "system", "content": "x-anthropic-billing-header: cch=456\nBe brief."},
+        USER,
+        {"role": "assistant", "reasoning": "Hm.", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "c", "content": "4.2"},
+        {"role": "user", "content": "So?"},
+    ]
+    tools = [{"function": {"name": "tide", "parameters": {"type": "object"}}}]
+    assert tokens("/v1/messages", **anthropic) == tokens(CHAT, messages=chat, tools=tools)
+
+
+def test_plain_responses_are_exact_and_stored_history_is_estimated(smol):
+    system = {"role": "system", "content": "Be brief."}
+    assert tokens("/v1/responses", instructions="Be brief.", input=USER["content"]) == tokens(
+        CHAT, messages=[system, USER]
+    )
+    continued = preparation("/v1/responses", input="More", previous_response_id="r1")
+    with pytest.raises(NotLocalError):
+        continued.local(smol)
+    assert continued.engine_requests() == [] and continued.estimate("why").prompts[0].exact_tokens == 0
+
+
+def test_an_estimated_follow_up_shares_the_prefix_of_the_turn_before():
+    first = [{"role": "user", "content": words(300)}]
+    turns = [preparation(CHAT, messages=m).estimate("why").prompts[0] for m in (first, [*first, USER])]
+    assert shared_blocks(*turns) == len(turns[0].keys(16)) > 10
+
+
+@pytest.mark.parametrize("local", [True, False])
+def test_media_is_known_by_its_reference_and_ends_the_credit_of_other_media(smol, local):
+    def prompt(url):
+        parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": words(200)}]
+        messages = [{"role": "system", "content": words(100)}, {"role": "user", "content": parts}]
+        asked = preparation(CHAT, messages=messages)
+        assert asked.engine_requests() == []  # the engine would fetch it
+        prepared = asked.local(smol) if local else asked.estimate("why")
+        assert prepared.has_media and prepared.degraded == "media"
+        return prepared.prompts[0]
+
+    one, same, other = map(
+        prompt, ["http://a.invalid/1.png", "http://a.invalid/1.png", "http://a.invalid/2.png"]
+    )
+    assert one.keys(16) == same.keys(16)
+    assert 5 < shared_blocks(one, other) < len(one.keys(16)) / 2
+    assert not local or shared_blocks(one, other) == one.exact_tokens // 16
+
+
+@pytest.mark.parametrize(
+    ("template", "body"),
+    [(SHOWS_ALL, {"chat_template": "{{ 1 }}"}), ("{{ '%s' % 1 }}", {}), ("{% do x %}{% nonsense %}", {})],
+    ids=["the-clients", "fails-to-run", "fails-to-compile"],
+)
+def test_a_template_that_we_will_not_or_cannot_run_falls_to_the_engine(template, body):
+    asked = preparation(CHAT, messages=[USER], reasoning_effort="none", **body)
+    with pytest.raises(NotLocalError):
+        asked.local(local_model(SMOL, template))
+    options = {"reasoning_effort": "none", "enable_thinking": False}
+    assert asked.engine_requests() == [{"messages": [USER], "chat_template_kwargs": options, **body}]
+    assert asked.from_engine([pack([5, 6])]).prompt_tokens == 2
+
+
+def test_a_prompt_never_prints_its_tokens_or_salt(smol):
+    shown = repr(preparation("/v1/completions", prompt=[31337], cache_salt="tenant").local(smol))
+    assert "31337" not in shown and "tenant" not in shown
