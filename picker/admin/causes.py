@@ -27,10 +27,10 @@ class Causes(Observer):
         degraded = bool(request.degraded) or not request.prompts
         if not degraded and booking.placement and request.reads_cache:
             size, holders = booking.placement.cache.block_size, self._router.tracker.index.holders
-            if length - anywhere > size:
-                prompts = [claim.prompt for claim in booking.placement.claims]
-                blocks = sum(holders.once_held(p.keys(size)[: p.reusable_blocks(size)]) for p in prompts)
-                once = max(anywhere, blocks * size)
+            claims = booking.placement.claims
+            held = anywhere // size if len(claims) == 1 else 0  # no need to ask about these
+            tails = (claim.keys[held : claim.prompt.reusable_blocks(size)] for claim in claims)
+            once = max(anywhere, (held + sum(map(holders.once_held, tails))) * size)
         rest = length - once
         counts = (hit, anywhere - hit, once - anywhere, 0 if degraded else rest, rest if degraded else 0)
         bucket = int(request.arrived_at // BUCKET_S)

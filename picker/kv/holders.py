@@ -15,7 +15,8 @@ import numpy as np
 
 # A dict pauses the loop while it resizes; 256 small ones never do so for long.
 SHARD_MASK = 255
-_LOW_BYTE = 0 if sys.byteorder == "little" else 7
+_LOW_BYTE, _LOW_HALF = (0, 0) if sys.byteorder == "little" else (7, 1)
+BISECT_FROM_KEYS = 64
 _GHOST_SLOTS = 1 << 22
 
 Run = tuple[int, int, int]  # mask, first block, end block
@@ -29,7 +30,8 @@ class Holders:
         self._free_bits: list[int] = []
         self._next_bit = 1
         self._retired: deque[tuple[int, Iterator[int]]] = deque()
-        # Fingerprints of keys that were held once. They tell "evicted" from "never seen".
+        # Fingerprints of keys that were held once. They tell "evicted" from "never seen", and show where
+        # a chain may have a hole.
         self._ghosts = np.zeros(_GHOST_SLOTS, np.uint32)
         self._ghost_slots = self._ghosts.data
 
@@ -65,7 +67,7 @@ class Holders:
             if evicted:
                 ghosts[key & (_GHOST_SLOTS - 1)] = key >> 32
 
-    def runs(self, keys: "array[int]", *, past_holes: bool = False) -> list[Run]:
+    def walk(self, keys: "array[int]", *, past_holes: bool = False) -> list[Run]:
         """Stretches of `keys` with the same holders, up to the first key that nobody holds."""
         shards = map(self.shards.__getitem__, keys.tobytes()[_LOW_BYTE::8])
         runs, start = [], 0
@@ -77,11 +79,49 @@ class Holders:
             start = end
         return runs
 
+    def bisect(self, keys: "array[int]") -> list[Run]:
+        """The same as `walk`, for shelves that are filled from a chain's head.
+
+        In a large index each key costs three cache misses, one after the other. Such a shelf has a hole only
+        where a key was dropped, and numpy finds those with overlapping misses. Elsewhere, two keys with the
+        same holders vouch for all between them. A fingerprint is overwritten after some million drops, by
+        when the engine has long evicted what lay beyond that hole.
+        """
+        shards = self.shards
+        if len(keys) < BISECT_FROM_KEYS or keys[0] not in shards[keys[0] & SHARD_MASK]:
+            return self.walk(keys)
+        dropped = self._dropped(keys)
+        if len(dropped) > len(keys) // 2:
+            return self.walk(keys)
+        # Positions to read, nearest last: the end, and each dropped key with its neighbours.
+        ahead = sorted({len(keys) - 1, *(n + step for n in dropped for step in (-1, 0, 1))} - {-1, len(keys)})
+        pending = [(n, shards[keys[n] & SHARD_MASK].get(keys[n], 0)) for n in reversed(ahead)]
+        runs, start, position, mask = [], 0, 0, shards[keys[0] & SHARD_MASK][keys[0]]
+        while pending and mask:
+            other, other_mask = pending[-1]
+            if other_mask != mask and other > position + 1:
+                key = keys[middle := (position + other) // 2]
+                pending.append((middle, shards[key & SHARD_MASK].get(key, 0)))
+                continue
+            if other_mask != mask:
+                runs.append((mask, start, other))
+                start = other
+            position, mask = pending.pop()
+        return [*runs, (mask, start, len(keys))] if mask else runs
+
     def once_held(self, keys: "array[int]") -> int:
         """How many leading keys some pod has held. A key stands for all before it, so the last one tells."""
-        wide = np.frombuffer(keys, np.uint64)
-        found = np.flatnonzero(self._ghosts[wide & (_GHOST_SLOTS - 1)] == wide >> 32)
-        return int(found[-1]) + 1 if len(found) else 0
+        dropped = self._dropped(keys)
+        return dropped[-1] + 1 if dropped else 0
+
+    def _dropped(self, keys: "array[int]") -> list[int]:
+        if len(keys) < 32:  # numpy's fixed cost is more than this
+            ghosts = self._ghost_slots
+            return [n for n, key in enumerate(keys) if ghosts[key & (_GHOST_SLOTS - 1)] == key >> 32]
+        halves = np.frombuffer(keys, np.uint32)
+        low, high = halves[_LOW_HALF::2], halves[1 - _LOW_HALF :: 2]
+        positions: list[int] = (self._ghosts.take(low & (_GHOST_SLOTS - 1)) == high).nonzero()[0].tolist()
+        return positions
 
     def retire(self, bit: int, keys: Iterator[int]) -> None:
         """Take a shelf out of use at once, and leave the clearing of its keys to `sweep`."""

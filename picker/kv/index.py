@@ -27,6 +27,7 @@ class _Layout:
     caches: list[Cache | None] = field(default_factory=list)
     plain: dict[int, int] = field(default_factory=dict)  # block size -> bits that need no combining
     combined: int = 0  # every other bit in use
+    tiered: bool = False  # some engine announces more than one shelf
     mixed_sizes: bool = False  # some engine has tiers of different block sizes
 
 
@@ -130,7 +131,11 @@ class Index:
 
     def _lookup(self, prompt: Prompt) -> dict[Hashable, Match]:
         layout = self._current_layout()
-        runs = {s: self.holders.runs(prompt.keys(s), past_holes=layout.mixed_sizes) for s in layout.plain}
+        # Offload tiers and attention groups hold blocks without their chain's head, and so do media.
+        if layout.tiered or layout.mixed_sizes or prompt.exact_tokens < prompt.length:
+            runs = {s: self.holders.walk(prompt.keys(s), past_holes=layout.mixed_sizes) for s in layout.plain}
+        else:
+            runs = {s: self.holders.bisect(prompt.keys(s)) for s in layout.plain}
         found: dict[Hashable, Match] = {}
         touched = 0
         for size, alive in layout.plain.items():
@@ -182,6 +187,7 @@ class Index:
         layout = self._layout = _Layout(self.holders.layout_version)
         by_position: dict[int, Cache] = {}
         for cache in self._all_caches():
+            layout.tiered |= len(cache.shelves) > 1
             simple = cache.rank == 0 and len(self.caches[cache.owner]) == 1 and len(cache.groups) <= 1
             for shelf in [*cache.shelves, *cache.inferred.values(), *self.shared.values()]:
                 layout.plain.setdefault(shelf.block_size, 0)

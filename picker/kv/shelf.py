@@ -92,7 +92,7 @@ class AnnouncedShelf(Shelf):
 
     def withdraw(self, counts: dict[int, int], keys: Iterable[int]) -> None:
         ended = [key for key in filter(counts.__contains__, keys) if _uncount(counts, key)]
-        self._unset(ended, evicted=False)
+        self._unset(ended, evicted=counts is self.assumed)
 
     def is_unconfirmed(self, key: int) -> bool:
         return key in self.expected or key in self.assumed

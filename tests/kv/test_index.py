@@ -5,6 +5,7 @@ from random import Random
 
 import pytest
 
+from picker.kv import holders
 from picker.kv.events import Cleared, Removed, Stored
 from picker.kv.index import Index
 from picker.kv.keys import Prompt, pack
@@ -55,8 +56,9 @@ class Engine:
         return tiers
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_the_index_equals_the_model(seed):
+@pytest.mark.parametrize("seed", range(60))
+def test_the_index_equals_the_model(seed, monkeypatch):
+    monkeypatch.setattr(holders, "BISECT_FROM_KEYS", 1 + seed % 3 * 8)
     random, index = Random(seed), Index(WEIGHTS)
     engines = [Engine(name, random.choice([1, 2, 4])) for name in range(random.randint(1, 5))]
     tiers = random.choice([["gpu"], ["gpu", "gpu", "cpu", "storage"]])
@@ -92,6 +94,18 @@ def test_the_index_equals_the_model(seed):
 
 def chain_event(tokens, first_hash):
     return Stored(list(range(first_hash, first_hash + len(tokens) // 16)), None, pack(tokens), 16)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_long_chains_with_a_few_holes_are_bisected_exactly(seed):
+    random, index, tokens, expected = Random(seed), Index(), ids(16 * 400 + 1), {}
+    for owner in range(6):
+        blocks = random.choice([1, 400, random.randint(1, 400)])
+        holes = random.sample(range(blocks), random.randint(0, min(blocks, 2)))
+        index.apply(index.cache(owner, 0, 16), [chain_event(tokens[: blocks * 16], 0), Removed(holes)])
+        expected[owner] = 16 * min([blocks, *holes])
+    (found,) = index.lookup([Prompt(pack(tokens))])[1]
+    assert {owner: found[owner].tokens if owner in found else 0 for owner in expected} == expected
 
 
 def test_a_block_may_have_any_number_of_holders():
