@@ -220,7 +220,8 @@ class Conversation:
         if headers or self._reverse:
             remove = ["content-length"] if self._reverse else []
             messages.mutate(reply.response_headers.response.header_mutation, headers, remove)
-        return [reply, Responded(int(status) if status.isdecimal() and len(status) == 3 else 200, served)]
+        # The news goes first: once Envoy has our answer, it may end the stream before the write returns.
+        return [Responded(int(status) if status.isdecimal() and len(status) == 3 else 200, served), reply]
 
     def _reply_chunk(self, message: pb.HttpBody) -> list[Output]:
         chunk, duplex = message.body, self.reply_mode == pb.FULL_DUPLEX_STREAMED
