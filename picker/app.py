@@ -57,6 +57,7 @@ class App:
         self.router = Router(config, time.monotonic, Random())
         self.router.emit_scores = options.emit_endpoint_scores
         self.monitor = Monitor(self.router, options.pool_name or "default")
+        self.monitor.extras["tasks"] = lambda: len(asyncio.all_tasks())
         self.tasks = Tasks()
         self._own_objectives = dict(objectives or {})
         self._rewrites: list[RewriteRule] = []

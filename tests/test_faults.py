@@ -6,7 +6,6 @@ import json
 import os
 import signal
 import socket
-import textwrap
 from pathlib import Path
 
 import aiohttp
@@ -14,6 +13,7 @@ import pytest
 import zmq
 
 from tests.support import faults
+from tests.support.plugins import install_plugins
 from tests.support.rig import blend, config_text, frames, ids, stored
 from tests.support.stack import Picker, completion, fetch, gateway, pool, running_pods, until, words
 
@@ -190,17 +190,6 @@ async def test_an_event_flood_is_bounded_and_its_loss_noticed():
         assert resident_mib(picker.process.pid) - before < 200
 
 
-def install_plugins(folder, source, **entry_points):
-    """A third party's distribution, as pip would leave it. Returns the environment that finds it."""
-    (folder / "theirs.py").write_text(textwrap.dedent(source))
-    info = folder / "theirs-1.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: theirs\nVersion: 1\n")
-    lines = [f"{name} = theirs:{target}" for name, target in entry_points.items()]
-    (info / "entry_points.txt").write_text("\n".join(["[picker.plugins]", *lines]))
-    return {"PYTHONPATH": str(folder)}
-
-
 async def test_a_plugin_raises_or_returns_nan(tmp_path):
     source = """
         from picker.api import Params, Scorer
@@ -209,7 +198,7 @@ async def test_a_plugin_raises_or_returns_nan(tmp_path):
         class Nan(Scorer[Params]):
             def score(self, request, endpoints): return [float("nan")] * len(endpoints)
     """
-    env = install_plugins(tmp_path, source, raises="Raises", nan="Nan")
+    env = install_plugins(tmp_path, source, {"raises": "theirs:Raises", "nan": "theirs:Nan"})
     async with pool(config=config_text("raises", "nan", "precise-prefix-cache-scorer"), env=env) as (
         picker,
         _,
@@ -231,7 +220,7 @@ async def test_a_background_task_restarts_or_takes_the_process_down(tmp_path, cr
                 Router.tick = lambda router: tick(router) if next(left, None) is None else 1 / 0
                 Sabotage.routed = Plugin.routed
     """
-    env = install_plugins(tmp_path, source, sabotage="Sabotage")
+    env = install_plugins(tmp_path, source, {"sabotage": "theirs:Sabotage"})
     async with pool(config=config_text("sabotage"), env=env, subscribed=False) as (picker, _):
         await picker.post(completion("a"))
         if crashes == 2:

@@ -12,10 +12,9 @@ _JSON = {"content-type": "application/json"}
 
 
 class PodError(Exception):
-    def __init__(self, reason: str, status: int | None = None, refused: bool = False) -> None:
+    def __init__(self, reason: str, status: int | None = None) -> None:
         super().__init__(reason)
         self.status = status
-        self.refused = refused  # nothing listens there
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,7 @@ def _explain(error: Exception, url: str) -> PodError:
         return PodError("the TLS handshake failed: is this HTTPS to an HTTP port?")
     if isinstance(error, aiohttp.ClientConnectorError):
         if isinstance(error.os_error, ConnectionRefusedError):
-            return PodError("connection refused", refused=True)
+            return PodError("connection refused")
         return PodError(f"cannot connect: {error.strerror or type(error.os_error).__name__}")
     if isinstance(error, aiohttp.ClientPayloadError):
         return PodError("the answer broke off")

@@ -137,6 +137,7 @@ class Monitor(Collector):
 
     def _queue_metrics(self) -> Iterator[Metric]:
         # A series that has been there stays, at 0: autoscalers read these.
+        self._queue_labels.update(labels[:-1] for labels in self.traffic.queued.rows)
         counts, sizes = dict.fromkeys(self._queue_labels, 0), dict.fromkeys(self._queue_labels, 0)
         for ticket in self.router.queue:
             labels = (*self.traffic.labels(ticket.request), self._pool_name)

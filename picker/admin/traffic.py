@@ -121,7 +121,9 @@ class Traffic(Observer):
             "How far a prediction was from the reply's.", ("direction",), names, (0, *_TOKENS)
         )
         self.checked = Series(
-            "Cached tokens of replies that report them.", ("by",), {"kv_picker_cached_tokens_total": None}
+            "Cached tokens of replies that report them.",
+            ("reporter",),
+            {"kv_picker_cached_tokens_total": None},
         )
         self._always = [each for each in vars(self).values() if isinstance(each, Series)]
 

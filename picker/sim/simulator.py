@@ -22,7 +22,7 @@ from picker.core.pool import Member
 from picker.core.router import TICK_S, Router
 from picker.core.ticket import Ticket
 from picker.kv.events import Batch
-from picker.sim import engine
+from picker.sim.engine import Engine, RefusedError, Request, Step
 from picker.sim.fleet import PodSpec
 from picker.sim.results import Result, Sample, summarise
 from picker.sim.workloads import Arrival, Workload
@@ -36,9 +36,9 @@ _PROGRESS_REQUESTS = 100
 
 @dataclass(eq=False, slots=True)
 class _Pod:
-    engine: engine.Engine
+    engine: Engine
     member: Member
-    tickets: dict[engine.Request, Ticket] = field(default_factory=dict)
+    tickets: dict[Request, Ticket] = field(default_factory=dict)
     due_at: float = inf  # the one heap entry for this engine that still counts
     batches: int = 0
     gauges: tuple[int, int, float] = (0, 0, 0.0)  # waiting, running and KV use; vLLM sets them between steps
@@ -96,7 +96,7 @@ class _Simulation:
         endpoint = api.Endpoint(f"10.0.{number // 256}.{number % 256}:8000", f"pod-{number}")
         self._router.set_endpoints([*pool.endpoints, endpoint])
         member = pool.members[endpoint.address]
-        pod = self._pods[member] = _Pod(engine.Engine(spec.config), member)
+        pod = self._pods[member] = _Pod(Engine(spec.config), member)
         self._scraped((self._now, [self._read_page(pod)]))
 
     # Requests
@@ -132,10 +132,10 @@ class _Simulation:
             self._end(ticket)
             return
         pod = self._pods[ticket.booking.member]
-        request = engine.Request(ticket.request.prompts[0].tokens, arrival.output_tokens, arrival.reply())
+        request = Request(ticket.request.prompts[0].tokens, arrival.output_tokens, arrival.reply())
         try:
             pod.engine.submit(request, self._now)
-        except engine.RefusedError:
+        except RefusedError:
             self._router.responded(ticket, 400)
             self._end(ticket)
             return
@@ -166,7 +166,7 @@ class _Simulation:
         pod.due_at = inf
         self._watch(pod)
 
-    def _hear(self, report: tuple[_Pod, engine.Step]) -> None:
+    def _hear(self, report: tuple[_Pod, Step]) -> None:
         pod, step = report
         if step.events:
             self._router.feed.deliver(pod.member, Frame(pod.batches, Batch(step.time, step.events)))

@@ -47,7 +47,7 @@ async def test_workers_share_one_index_and_one_set_of_metrics():
         assert [r.pod for r in first] == [r.pod for r in again] and {r.cached_tokens for r in again} == {192}
         await picker.idle()
         assert await picker.metric("inference_objective_request_total") == len(calls) + 24
-        assert await picker.metric("kv_picker_cached_tokens_total", by="engine") == 12 * 192
+        assert await picker.metric("kv_picker_cached_tokens_total", reporter="engine") == 12 * 192
 
 
 async def test_a_dead_worker_is_replaced_and_workers_exit_with_their_parent():

@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import json
 import ssl
-import sys
 from random import Random
 
 import pytest
@@ -19,7 +18,7 @@ from picker.sim.pods import Pod, PodConfig
 from tests.support import faults
 from tests.support.models import SMOL, local_model, model_folder
 from tests.support.rig import blend, config_text, frames, ids, stored
-from tests.support.stack import INSTANT, Picker, completion, fetch, pool, until, words
+from tests.support.stack import INSTANT, Picker, completion, fetch, pool, run_cli, until, words
 
 CHAT = "/v1/chat/completions"
 AT_RANDOM = config_text("precise-prefix-cache-producer", "random-picker")
@@ -57,12 +56,6 @@ async def no_traffic():
     await asyncio.sleep(0.2)
 
 
-async def run_cli(picker, *arguments):
-    command = [sys.executable, "-m", "picker", *arguments, "--admin", picker.admin]
-    process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
-    return (await process.communicate())[0].decode(), process.returncode
-
-
 async def test_a_healthy_or_idle_pool_has_no_findings():
     async with pool("--gateway-reply-bodies", count=3) as (picker, _):
         assert await picker.findings() == {}
@@ -70,7 +63,7 @@ async def test_a_healthy_or_idle_pool_has_no_findings():
         for n in range(30):
             await picker.post(completion(f"{system} {words(60, f'q{n % 20}x')}"))
         await asyncio.sleep(3)
-        output, code = await run_cli(picker, "doctor")
+        output, code = await run_cli("doctor", "--admin", picker.admin)
         assert code == 0 and "No findings" in output and "held" in output
 
 
@@ -79,7 +72,7 @@ async def test_no_events():
         silent.publishing = False
 
         async def mend():
-            output, code = await run_cli(picker, "doctor", "--json")
+            output, code = await run_cli("doctor", "--admin", picker.admin, "--json")
             assert code == 1 and json.loads(output)["findings"][0]["code"] == "no-events"
             silent.restart()
             silent.publishing = True

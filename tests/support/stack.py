@@ -77,6 +77,13 @@ async def fetch(url, body=None, headers=None, method=None):
         return Reply(answer, await answer.read())
 
 
+async def run_cli(*arguments):
+    """All that a command printed, and its exit code."""
+    pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.STDOUT}
+    process = await asyncio.create_subprocess_exec(sys.executable, "-m", "picker", *arguments, **pipes)
+    return (await process.communicate())[0].decode(), process.returncode
+
+
 class Picker:
     """`picker serve` with free ports. Flags given here win. `gateway` adds its own Envoy."""
 
@@ -188,10 +195,16 @@ class Picker:
 
 
 @contextlib.asynccontextmanager
-async def gateway(picker_port, request_mode=None, reply_mode=None, fallback=(), edit=None):
+async def gateway(*arguments, **options):
     """Envoy with the shipped config, apart from the picker. Yields its URL."""
+    async with envoy_for(*arguments, **options) as (url, _):
+        yield url
+
+
+@contextlib.asynccontextmanager
+async def envoy_for(picker_port, request_mode=None, reply_mode=None, fallback=(), edit=None, spread=False):
     port = free_port()
-    config = envoy_config(GatewayOptions("127.0.0.1", port, picker_port), fallback)
+    config = envoy_config(GatewayOptions("127.0.0.1", port, picker_port, spread=spread), fallback)
     modes = ext_proc(config)["processing_mode"]
     modes["request_body_mode"] = request_mode or modes["request_body_mode"]
     modes["response_body_mode"] = reply_mode or modes["response_body_mode"]
@@ -200,7 +213,7 @@ async def gateway(picker_port, request_mode=None, reply_mode=None, fallback=(), 
     envoy = Envoy(config)
     try:
         await envoy.start()
-        yield f"http://127.0.0.1:{port}"
+        yield f"http://127.0.0.1:{port}", envoy
     finally:
         await envoy.stop()
 

@@ -1,0 +1,1 @@
+"""What the picker costs: CPU as ratios within one run, memory, and pauses."""

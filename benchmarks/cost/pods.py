@@ -1,0 +1,83 @@
+"""What pods cost a running picker with no requests: their events, and being scraped."""
+
+import asyncio
+import time
+
+import msgspec
+import zmq
+import zmq.asyncio
+from aiohttp import web
+
+from benchmarks.cost.index import chain_payload
+from benchmarks.cost.traffic import cpu_s
+from tests.support.models import DATA
+from tests.support.rig import ids
+from tests.support.stack import Picker, free_port, running_pods
+
+
+def one_block_batches(count, per_batch):
+    """As decoding announces them: each block continues the one that its request filled before."""
+    tokens = ids(16)
+    for batch in range(count):
+        events = [
+            {
+                "type": "BlockStored",
+                "block_hashes": [hash((batch, n)) & (2**64 - 1)],
+                "parent_block_hash": hash((batch - 1, n)) & (2**64 - 1) if batch else None,
+                "token_ids": [n, *tokens[1:]],
+                "block_size": 16,
+                "medium": "GPU",
+                "extra_keys": [None],
+            }
+            for n in range(per_batch)
+        ]
+        yield msgspec.msgpack.encode([1.0, events, 0])
+
+
+async def ingest(report):
+    tokens = ids(2048)
+    for name, blocks, payloads in [
+        ("128-block events", 1_024_000, [chain_payload(n, tokens, 128) for n in range(8000)]),
+        ("one-block events, 8 a batch", 160_000, list(one_block_batches(20_000, 8))),
+        ("one-block events, 1 a batch", 40_000, list(one_block_batches(40_000, 1))),
+    ]:
+        async with running_pods(1) as (pod,), Picker(pods=[pod], gateway=False) as picker:
+            with zmq.asyncio.Context() as context, context.socket(zmq.XPUB) as socket:
+                socket.sndhwm = 0
+                socket.connect(picker.events)
+                await socket.recv()
+                before, last = cpu_s(picker.process.pid), len(payloads) - 1
+                for sequence, payload in enumerate(payloads):
+                    await socket.send_multipart(
+                        [f"kv@{pod.address}@m".encode(), sequence.to_bytes(8, "big"), payload]
+                    )
+                await picker.until_status(lambda each, last=last: each["last_sequence"] == last)
+                spent_s = cpu_s(picker.process.pid) - before
+                assert (await picker.endpoints())[pod.address]["blocks"] == blocks
+        report(f"ingest over ZMQ, {name}", f"{blocks / spent_s:,.0f} blocks a CPU second")
+
+
+async def scraping(report, count=100):
+    pages = {state: (DATA / f"samples/0.32.0-metrics-{state}.txt").read_bytes() for state in ("idle", "load")}
+    state, app, ports = "idle", web.Application(), [free_port() for _ in range(count)]
+
+    async def metrics(_):
+        return web.Response(body=pages[state])
+
+    app.router.add_get("/metrics", metrics)
+    runner = web.AppRunner(app)
+    await runner.setup()
+    for port in ports:
+        await web.TCPSite(runner, "127.0.0.1", port).start()
+    async with Picker(pods=[f"127.0.0.1:{port}" for port in ports], gateway=False) as picker:
+        for state in pages:
+            await picker.until_status(lambda each, busy=state == "load": each["running"] == 4 * busy)
+            before, started = cpu_s(picker.process.pid), time.perf_counter()
+            await asyncio.sleep(10)
+            cores = (cpu_s(picker.process.pid) - before) / (time.perf_counter() - started)
+            resident = await picker.metric("process_resident_memory_bytes") / 2**20
+            report(
+                f"{count} {'idle' if state == 'idle' else 'busy'} pods",
+                f"{cores:.3f} cores, {resident:.0f} MiB",
+            )
+    await runner.cleanup()

@@ -1,0 +1,51 @@
+# Prometheus alert rules. Under the Prometheus operator, this is the `spec` of a PrometheusRule.
+groups:
+  - name: kv-picker
+    rules:
+      - alert: KvPickerFinding
+        expr: kv_picker_findings > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.code }} {{ $labels.endpoint }}"
+          description: Requests are served, but routed worse than they could be. `picker doctor` gives the fix.
+      - alert: KvPickerNoReadyPods
+        expr: inference_pool_ready_pods == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No pod of {{ $labels.name }} answers a scrape.
+      - alert: KvPickerPodEjected
+        expr: kv_picker_endpoint_ejected > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.endpoint }} keeps failing requests, and gets only probes."
+      - alert: KvPickerErrors
+        expr: |
+          sum by (job) (rate(inference_objective_request_error_total[5m]))
+            > 0.05 * sum by (job) (rate(inference_objective_request_total[5m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 5% of requests are refused or fail.
+      - alert: KvPickerCacheTooSmall
+        expr: |
+          sum by (job) (rate(kv_picker_prompt_tokens_total{cause="evicted"}[30m]))
+            > 0.25 * sum by (job) (rate(kv_picker_prompt_tokens_total[30m]))
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: A quarter of all prompt tokens were cached once and evicted. Add pods or an offload tier.
+      - alert: KvPickerPluginFailing
+        expr: rate(kv_picker_plugin_errors_total[5m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The plugin {{ $labels.plugin_name }} raises. The log has its traceback.
+      - alert: KvPickerIndexAtBudget
+        expr: rate(kv_picker_index_shed_total[15m]) > 0
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: The index sheds blocks that pods still hold. Raise inMemoryConfig.size.

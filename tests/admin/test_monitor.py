@@ -1,0 +1,82 @@
+import json
+import re
+
+import yaml
+from prometheus_client import generate_latest
+
+from picker.admin.monitor import Monitor
+from tests.support.models import ROOT
+from tests.support.rig import A, B, Rig, config_text, ids, removed, request, stored
+from tests.support.stack import completion, pool, until, words
+
+UPSTREAM = """
+    inference_objective_request_total inference_objective_request_error_total
+    inference_objective_running_requests inference_objective_request_duration_seconds_bucket
+    inference_objective_request_sizes_bucket inference_objective_response_sizes_bucket
+    inference_objective_input_tokens_sum inference_model_request_total inference_objective_output_tokens_sum
+    inference_pool_average_queue_size inference_pool_per_pod_queue_size
+    inference_extension_plugin_duration_seconds_bucket inference_extension_prefix_indexer_hit_ratio_bucket
+    inference_extension_flow_control_request_queue_duration_seconds_bucket
+    inference_extension_flow_control_queue_bytes kvcache_index_admissions_total
+    kvcache_index_lookup_latency_seconds_bucket llm_d_epp_request_total llm_d_epp_ready_endpoints
+    llm_d_epp_kv_cache_index_lookup_hits_total llm_d_router_epp_index_evictions_total
+"""
+
+
+async def test_every_metric_that_dashboards_and_alerts_query_is_exported():
+    folder = ROOT / "config/monitoring"
+    queries = [
+        t["expr"]
+        for panel in json.loads((folder / "dashboard.json").read_text())["panels"]
+        for t in panel["targets"]
+    ]
+    queries += [
+        rule["expr"] for rule in yaml.safe_load((folder / "alerts.yaml").read_text())["groups"][0]["rules"]
+    ]
+    bare = re.sub(r"\{.*?\}|\[.*?\]|by \(.*?\)|\w+ ?\(", " ", " ".join(queries))
+    queried = set(re.findall(r"[a-z]\w+", bare)) - {"sum", "max"}
+    assert len(queried) > 15
+
+    index = {"indexerConfig": {"kvBlockIndexConfig": {"enableMetrics": True}}}
+    config = config_text(("precise-prefix-cache-scorer", index), featureGates=["flowControl"])
+    async with pool("--gateway-reply-bodies", config=config) as (picker, _):
+        for body in (completion(words(50)), completion(words(50)), b"{"):
+            await picker.post(body)
+        await picker.idle()
+        await until(lambda: picker.metric("inference_objective_input_tokens_sum"))
+        assert queried | set(UPSTREAM.split()) <= {sample.name for sample in await picker.metrics()}
+        assert (
+            await picker.metric("inference_objective_request_total", model_name="demo-model", priority="0")
+            == 2
+        )
+        assert await picker.metric("inference_objective_request_error_total", error_code="BadRequest") == 1
+        assert await picker.metric("inference_objective_input_tokens_sum") == 100
+
+
+def test_labels_that_clients_control_are_bounded_and_leave_room_for_real_models():
+    rig = Rig()
+    monitor = Monitor(rig.router, "pool")
+
+    def lines_after(numbers):
+        for n in numbers:
+            name = f'junk"\n\ud800{n}' if n % 3 else f"junk{n}" * 50
+            rig.serve(
+                id=str(n), model=name, target_model=name, headers={"x-llm-d-inference-fairness-id": name}
+            )
+        return generate_latest(monitor.registry).count(b"\n")
+
+    assert lines_after(range(300)) == lines_after(range(300, 3000)) and len(monitor.recent.records) == 1000
+    rig.router.pool.learn_models(rig.router.pool.members[A], {"real": "org/real"})
+    rig.serve(model="real", target_model="real")
+    assert b'model_name="real"' in generate_latest(monitor.registry)
+
+
+def test_every_prompt_token_has_one_cause():
+    rig, prompt = Rig(), ids(170)
+    totals = Monitor(rig.router, "pool").causes.totals
+    rig.publish(A, stored(prompt, end=2))
+    rig.publish(B, stored(prompt, end=9), removed(prompt, 5, 9))
+    rig.submit(prompt, to=A)
+    assert totals == {"hit": 32, "routed_away": 48, "evicted": 64, "never_seen": 26, "degraded": 0}
+    rig.router.submit(request(ids(50, 1), degraded="no-tokenizer"))
+    assert totals["degraded"] == 50 and sum(totals.values()) == 220
