@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, auto
+from itertools import repeat
 from random import Random
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar, get_args
 
@@ -131,8 +132,7 @@ class Request:
         return self.prefixes.get(producer, {}).get(endpoint, NO_MATCH)
 
     def matches(self, endpoints: Sequence[Endpoint], producer: str = "") -> list[Match]:
-        held = self.prefixes.get(producer, {}).get
-        return [held(endpoint, NO_MATCH) for endpoint in endpoints]
+        return list(map(self.prefixes.get(producer, {}).get, endpoints, repeat(NO_MATCH)))
 
 
 @dataclass(slots=True)

@@ -85,13 +85,13 @@ def large_index(report):
 def scheduling(report):
     """Look-up to release, with metrics, for an 8k follow-up whose system prompt every pod holds."""
 
-    def scenario(config, count):
+    def scenario(config, media, count):
         pods, random, system = addresses(count), Random(0), ids(1024, -1)
         rig = Rig(config, pods)
         Monitor(rig.router, "pool")
         chats = [system + ids(6976, n) for n in range(256)]
         for number, chat in enumerate(chats):
-            rig.publish(pods[number % count], stored(chat))
+            rig.publish(pods[number % count], *(stored(chat, medium=medium) for medium in media))
             rig.scrape(
                 pods[number % count], waiting=random.randrange(3), running=9, kv_usage=random.random() / 2
             )
@@ -101,13 +101,20 @@ def scheduling(report):
             for each in asked:
                 each.prompts[0].keys(16)
             spent_s, _ = timed(lambda: [rig.finish(rig.router.submit(each)) for each in asked])
+            for pod in pods:
+                rig.publish(pod)  # or it would be taken for one that publishes nothing
             rig.advance(5)
             return spent_s / len(asked)
 
         return once
 
-    for name, config in [("recommended", loader.load_recommended), ("the manifest's blend", blend)]:
-        few, many = scenario(config(), 8), scenario(config(), 256)
+    process.tune()
+    for name, config, media in [
+        ("recommended", loader.load_recommended, ["GPU"]),
+        ("recommended, two tiers", loader.load_recommended, ["GPU", "CPU"]),
+        ("the manifest's blend", blend, ["GPU"]),
+    ]:
+        few, many = scenario(config(), media, 8), scenario(config(), media, 256)
         few_s, many_s = map(statistics.median, zip(*[(few(), many()) for _ in range(7)], strict=True))
         report(
             f"scheduling, {name}",

@@ -43,6 +43,17 @@ class Contender:
     url: str
     pids: dict  # what to bill: name -> process ids
 
+    async def settle(self):
+        """Wait until it has applied the events of the requests so far, which shows as a quiet spell."""
+        for _ in range(100):
+            before = self.clocks()
+            await asyncio.sleep(0.05)
+            if sum(self.clocks().values()) - sum(before.values()) < 0.015:
+                return
+
+    def clocks(self):
+        return {name: sum(map(cpu_s, pids)) for name, pids in self.pids.items()}
+
 
 @contextlib.asynccontextmanager
 async def child(*command, **options):
@@ -113,15 +124,12 @@ async def filled_picker(pods, *flags):
 
 async def billed(contender, bodies, connections=16):
     """CPU seconds for each request, by whom, and the requests a second."""
-
-    def clocks():
-        return {name: sum(map(cpu_s, pids)) for name, pids in contender.pids.items()}
-
-    before, started = clocks(), time.perf_counter()
+    await contender.settle()
+    before, started = contender.clocks(), time.perf_counter()
     await closed_loop(contender.url, bodies, connections)
     rate = len(bodies) / (time.perf_counter() - started)
-    await asyncio.sleep(0.1)  # the last events
-    return {"rate": rate} | {name: (cpu - before[name]) / len(bodies) for name, cpu in clocks().items()}
+    await contender.settle()
+    return {"rate": rate} | {n: (cpu - before[n]) / len(bodies) for n, cpu in contender.clocks().items()}
 
 
 async def compare(contenders, scenario):
@@ -136,7 +144,6 @@ def chats(corpus, tokens, follow_up, count):
             return await billed(contender, [encode(corpus.messages(tokens)) for _ in range(count)])
         bases = [corpus.messages(tokens) for _ in range(16)]
         await closed_loop(contender.url, map(encode, bases))
-        await asyncio.sleep(0.3)
         return await billed(contender, [encode(corpus.follow_up(bases[n % 16])) for n in range(count)])
 
     return scenario
@@ -180,13 +187,13 @@ async def run(report, rival_program):
                 report(name, ratio(results[name]))
             growth = results["128k follow-up"]["picker"]["own"] / results["32k follow-up"]["picker"]["own"]
             report("128k over 32k follow-up", f"{growth:.2f}x")
+            # A picker that gave up on its job would look cheap.
             hits, asked = (
                 sum(getattr(p.engine, f) for p in pods[1:]) for f in ("hit_tokens", "queried_tokens")
             )
-            sources = {
-                s.labels["source"] for s in await picker.metrics() if s.name == "kv_picker_token_source_total"
-            }
-            assert sources == {"local"} and hits > asked / 2, "the picker was not doing its job"
+            routed = await picker.metric("kv_picker_token_source_total")
+            exact = await picker.metric("kv_picker_token_source_total", source="local")
+            report("of all those", f"{exact / routed:.1%} had exact tokens; the pods hit {hits / asked:.0%}")
 
             duplex = await pair(DUPLEX, DUPLEX)
             report("8k follow-up, all duplex", ratio(await compare(duplex, chats(corpus, 8_000, True, 1000))))

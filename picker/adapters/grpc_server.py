@@ -72,6 +72,9 @@ class ExtProcServer:
             # A burst of streams must wait its turn; by default gRPC starts cancelling at 1,000.
             "grpc.server.max_pending_requests": 50_000,
             "grpc.server.max_pending_requests_hard_limit": 100_000,
+            # A fixed window. gRPC would grow it without limit, and Envoy fills it when a client reads slowly.
+            "grpc.http2.bdp_probe": 0,
+            "grpc.http2.lookahead_bytes": 4 << 20,
             "grpc.keepalive_permit_without_calls": 1,
             "grpc.http2.max_ping_strikes": 0,
             # Streams of a gateway that vanished with its node would hold their reservations for hours.

@@ -21,6 +21,7 @@ from picker.prompt.prepare import UNREADABLE, NotLocalError, Preparation, Prepar
 log = logging.getLogger("picker.tokens")
 # About 48,000 tokens, or 3 ms when all are new. Below that, the hop to a thread is a large part of the cost.
 INLINE_BYTES = 192 << 10
+_INLINE_PARSE_BYTES = 2 << 20  # decoding holds the GIL throughout, so a thread helps only with what follows
 _LOOKS_PER_S, _LOOKS_AT_ONCE = 5.0, 40.0  # for prefix breaks
 
 
@@ -97,7 +98,9 @@ class Preparer:
         encoded = headers.get("content-encoding", "identity").lower() not in ("identity", "")
         if encoded or headers.get("content-type", "").lower().startswith(("multipart/", "application/grpc")):
             return Parsed(api, problem="not-json")
-        return parse(api, body) if len(body) <= INLINE_BYTES else await asyncio.to_thread(parse, api, body)
+        if len(body) <= _INLINE_PARSE_BYTES:
+            return parse(api, body)
+        return await asyncio.to_thread(parse, api, body)
 
     async def _tokenize(self, preparation: Preparation, deadline: float) -> Prepared:
         try:

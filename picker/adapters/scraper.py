@@ -21,6 +21,7 @@ log = logging.getLogger("picker.scrape")
 MAX_PAGE_BYTES = 8 << 20
 _TIMEOUT_S = 1.0
 _LONGEST_INTERVAL_S = 2.0
+_LULL_S = 0.25
 # Large pools are scraped less often, so that scraping stays a small share of a core.
 _IDLE_SCRAPES_PER_S, _BUSY_SCRAPES_PER_S = 50, 400
 _OLD_ENGINE_LABEL = "inference.networking.k8s.io/engine-type"
@@ -76,7 +77,7 @@ class Scraper(Observer):
         self._on_event_sources = on_event_sources
         self._watches: dict[Member, _Watch] = {}
         self._busy = 0
-        self._asked_at = 0.0
+        self._asked_at = self._picked_at = 0.0
 
     def sync(self) -> None:
         members = set(self._router.pool.members.values())
@@ -89,13 +90,14 @@ class Scraper(Observer):
             self._watch(member)
 
     def decided(self, ticket: Ticket) -> None:
+        self._picked_at = time.monotonic()
         for booking in (ticket.booking, ticket.prefill_booking):
             if booking and (watch := self._watches.get(booking.member)):
                 if not watch.busy:
                     self._set_busy(watch, True)
                     watch.scrape_now.set()
                 # A name that we do not know may be an adapter that has just been loaded.
-                name, now = ticket.request.target_model, time.monotonic()
+                name, now = ticket.request.target_model, self._picked_at
                 if name and name not in booking.member.models and now - self._asked_at > 2:
                     self._asked_at = now
                     watch.describe_now.set()
@@ -119,7 +121,10 @@ class Scraper(Observer):
             loaded = endpoint.fresh and (endpoint.running or endpoint.waiting)
             self._set_busy(watch, bool(endpoint.in_flight or loaded or self._router.queue))
             busy_s = max(self._options.busy_interval_s, self._busy / _BUSY_SCRAPES_PER_S)
-            await asyncio.sleep(busy_s if endpoint.fresh else max(busy_s, 0.25))
+            # Only picks read the metrics, so while none are made, even a busy pod can wait.
+            picking = self._router.queue or time.monotonic() - self._picked_at < _LULL_S
+            unhurried = not endpoint.fresh or (watch.busy and not picking)
+            await asyncio.sleep(max(busy_s, _LULL_S) if unhurried else busy_s)
             if not watch.busy:
                 idle_s = min(max(len(self._watches) / _IDLE_SCRAPES_PER_S, 0.25), _LONGEST_INTERVAL_S)
                 await wait_for_event(watch.scrape_now, idle_s * random.uniform(0.9, 1) - busy_s)

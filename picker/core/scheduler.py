@@ -98,7 +98,12 @@ class Scheduler:
                     raise ValueError("a score is NaN")
                 if min(scores) < 0 or max(scores) > 1:
                     scores = [min(max(score, 0.0), 1.0) for score in scores]
-                totals = [total + weight * score for total, score in zip(totals, scores, strict=True)]
+                if len(scores) != len(totals):
+                    raise ValueError(f"{len(scores)} scores for {len(totals)} endpoints")
+                if result.scores or weight != 1:
+                    totals = [total + weight * score for total, score in zip(totals, scores, strict=False)]
+                else:
+                    totals = scores
                 result.scores[name] = scores
             except Exception as error:
                 self.failed(plugin, error)

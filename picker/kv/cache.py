@@ -50,7 +50,7 @@ class Cache:
     def block_size(self) -> int:
         return self.primary.block_size
 
-    def __len__(self) -> int:
+    def entries(self) -> int:
         return sum(map(len, self.shelves)) + sum(map(len, self.inferred.values()))
 
     def blocks_by_tier(self) -> dict[str, int]:
@@ -198,6 +198,7 @@ class Cache:
             if block_size != self.block_size:
                 self._resize(block_size)
             self.primary.group, self.announced = event.group, True
+            self._holders.layout_version += 1
         for shelf in self.shelves:
             same = shelf.tier == event.tier and shelf.group == event.group and shelf.block_size == block_size
             if same and (self.announced or shelf is not self.primary):
@@ -232,10 +233,11 @@ class Cache:
     def evict(self, shelf: AnnouncedShelf, hashes: list[int]) -> None:
         gone = shelf.remove(hashes)
         self._holders.removed += len(gone)
-        for key in gone.values():
-            for claim in self._watchers.get(key, ()):
+        for key in filter(self._watchers.__contains__, gone.values()):
+            for claim in self._watchers[key]:
                 claim.evicted = True
-            if key in self._restored and shelf is self.primary:
+        if self._restored and shelf is self.primary:
+            for key in filter(self._restored.__contains__, gone.values()):
                 self._drop_restored(key)
         if shelf is self.primary and (len(self.shelves) > 1 or self._parked):
             self._departed.update(gone)

@@ -5,7 +5,8 @@ Engine hashes are opaque. All their spellings (unsigned, signed, 32 bytes) are c
 """
 
 from array import array
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
@@ -101,38 +102,75 @@ class _ArrayCleared(_Cleared, tag="AllBlocksCleared", array_like=True):
     pass
 
 
-class _Envelope(Struct, array_like=True, gc=False):
+_Wire = _Stored | _Removed | _Cleared
+_MapEvent = _MapStored | _Removed | _Cleared
+_ArrayEvent = _ArrayStored | _ArrayRemoved | _ArrayCleared
+E = TypeVar("E")
+
+
+class _Envelope(Struct, Generic[E], array_like=True, gc=False):
     timestamp: float
-    events: list[Raw]  # decoded one by one, so that a strange event costs only itself
+    events: list[E]
     rank: int | None = None
 
 
-_envelope = msgspec.msgpack.Decoder(_Envelope).decode
-_map_event = msgspec.msgpack.Decoder(_MapStored | _Removed | _Cleared).decode
-_array_event = msgspec.msgpack.Decoder(_ArrayStored | _ArrayRemoved | _ArrayCleared).decode
-_ARRAY_MARKERS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
+_map_batch = msgspec.msgpack.Decoder(_Envelope[_MapEvent]).decode
+_array_batch = msgspec.msgpack.Decoder(_Envelope[_ArrayEvent]).decode
+_raw_batch = msgspec.msgpack.Decoder(_Envelope[Raw]).decode
+_map_event = msgspec.msgpack.Decoder(_MapEvent).decode
+_array_event = msgspec.msgpack.Decoder(_ArrayEvent).decode
 _UNREADABLE = (msgspec.MsgspecError, ValueError, TypeError, OverflowError, LookupError, RecursionError)
 
 
 def decode_batch(payload: bytes) -> Batch:
+    envelope = _either(_map_batch, _array_batch, payload) or _decode_one_by_one(payload)
+    batch = Batch(envelope.timestamp, [], envelope.rank or 0)
+    # vLLM removes one block an event. As one event, a run of them costs a third as much to apply.
+    run: _Removed | None = None
+    for wire in envelope.events:
+        if run is not None:
+            if isinstance(wire, _Removed) and wire.medium == run.medium and wire.group_idx == run.group_idx:
+                run.block_hashes += wire.block_hashes
+                continue
+            batch.events.append(_removed(run))
+            run = None
+        if isinstance(wire, _Removed):
+            run = wire
+        elif isinstance(wire, _Stored):
+            try:
+                batch.events.append(_stored(wire))
+            except _UNREADABLE:
+                batch.skipped += 1
+        elif wire is None:
+            batch.skipped += 1
+        else:
+            batch.events.append(Cleared())
+    if run is not None:
+        batch.events.append(_removed(run))
+    return batch
+
+
+def _decode_one_by_one(payload: bytes) -> _Envelope[_Wire | None]:
+    """So that a strange event costs only itself."""
     try:
-        envelope = _envelope(payload)
+        envelope = _raw_batch(payload)
     except _UNREADABLE as error:
         raise BrokenFrameError(str(error)) from None
-    batch = Batch(envelope.timestamp, [], envelope.rank or 0)
-    for raw in envelope.events:
+    events = [_either(_map_event, _array_event, raw) for raw in envelope.events]
+    return _Envelope(envelope.timestamp, events, envelope.rank)
+
+
+def _either(as_map: Callable[[Any], Any], as_array: Callable[[Any], Any], data: bytes | Raw) -> Any:
+    for decode in (as_map, as_array):
         try:
-            wire = _array_event(raw) if memoryview(raw)[0] in _ARRAY_MARKERS else _map_event(raw)
-            if isinstance(wire, _Stored):
-                batch.events.append(_stored(wire))
-            elif isinstance(wire, _Removed):
-                hashes = _hashes(wire.block_hashes)
-                batch.events.append(Removed(hashes, tier_of(wire.medium), wire.group_idx or 0))
-            else:
-                batch.events.append(Cleared())
+            return decode(data)
         except _UNREADABLE:
-            batch.skipped += 1
-    return batch
+            continue
+    return None
+
+
+def _removed(wire: _Removed) -> Removed:
+    return Removed(_hashes(wire.block_hashes), tier_of(wire.medium), wire.group_idx or 0)
 
 
 def _hashes(hashes: list[Any]) -> list[int]:

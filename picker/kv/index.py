@@ -1,16 +1,18 @@
 """The index: every engine's cache behind one look-up, within a memory budget."""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
+from operator import itemgetter
+from typing import Any
 
 from picker.kv.cache import Cache
 from picker.kv.events import GPU, Event
-from picker.kv.holders import Holders
+from picker.kv.holders import Holders, Run
 from picker.kv.keys import Prompt
 from picker.kv.match import Match, make_match, tokens_by_tier
-from picker.kv.shelf import AnnouncedShelf, InferredShelf
+from picker.kv.shelf import AnnouncedShelf, InferredShelf, Shelf
 
 DEFAULT_MAX_ENTRIES = 10_000_000
 BYTES_PER_ENTRY = 200
@@ -27,6 +29,8 @@ class _Layout:
     caches: list[Cache | None] = field(default_factory=list)
     plain: dict[int, int] = field(default_factory=dict)  # block size -> bits that need no combining
     combined: int = 0  # every other bit in use
+    # A number that is equal for caches that combine their shelves alike, and a getter of those shelves' bits.
+    shapes: dict[Cache, tuple[int, Callable[[Any], Hashable]]] = field(default_factory=dict)
     tiered: bool = False  # some engine announces more than one shelf
     mixed_sizes: bool = False  # some engine has tiers of different block sizes
 
@@ -65,7 +69,7 @@ class Index:
         self._usual_variant = 0
 
     def __len__(self) -> int:
-        return sum(map(len, self._all_caches())) + sum(map(len, self.shared.values()))
+        return sum(map(Cache.entries, self._all_caches())) + sum(map(len, self.shared.values()))
 
     def cache(self, owner: Hashable, rank: int, block_size: int) -> Cache:
         """The cache of that engine, created with `block_size` as a first guess."""
@@ -155,14 +159,29 @@ class Index:
         shared = [shelf for shelf in self.shared.values() if touched & shelf.bit]
         if shared or touched & layout.combined:
             involved = compress(layout.caches, _flags(touched & layout.combined))
-            for cache in self._all_caches() if shared else dict.fromkeys(filter(None, involved)):
-                tiers = tokens_by_tier(cache, shared, prompt, runs, self.weights)
-                size = cache.block_size
-                match = make_match(tiers, self.weights, size, prompt.length // size, cache.rank)
+            caches = self._all_caches() if shared else dict.fromkeys(filter(None, involved))
+            for cache, match in self._combine(caches, shared, prompt, runs):
                 rival = found.get(cache.owner)
-                if tiers and (not rival or rival.rank == cache.rank or match.tokens > rival.tokens):
+                if match.tiers and (not rival or rival.rank == cache.rank or match.tokens > rival.tokens):
                     found[cache.owner] = match
         return found
+
+    def _combine(
+        self, caches: Iterable[Cache], shared: Sequence[Shelf], prompt: Prompt, runs: Mapping[int, list[Run]]
+    ) -> Iterator[tuple[Cache, Match]]:
+        """Most of a large pool holds just the system prompt, so engines that are alike share one answer."""
+        shapes, bits = self._layout.shapes, len(self._layout.caches)
+        rows = [_flags(mask).ljust(bits, b"\0") for some in runs.values() for mask, _, _ in some]
+        runs_by_bit = list(zip(*rows, strict=False))
+        known: dict[Hashable, Match] = {}
+        for cache in caches:
+            shape, select = shapes[cache]
+            holdings = (shape, select(runs_by_bit))
+            if (match := known.get(holdings)) is None:
+                tiers, size = tokens_by_tier(cache, shared, prompt, runs, self.weights), cache.block_size
+                match = make_match(tiers, self.weights, size, prompt.length // size, cache.rank)
+                known[holdings] = match
+            yield cache, match
 
     def _credit(
         self, found: dict[Hashable, Match], mask: int, blocks: int, size: int, prompt: Prompt
@@ -186,10 +205,16 @@ class Index:
             return self._layout
         layout = self._layout = _Layout(self.holders.layout_version)
         by_position: dict[int, Cache] = {}
+        numbers: dict[Hashable, int] = {}
         for cache in self._all_caches():
+            own = [*cache.shelves, *cache.inferred.values()]
+            layout.shapes[cache] = (
+                numbers.setdefault(_shape(cache), len(numbers)),
+                itemgetter(*(shelf.bit.bit_length() - 1 for shelf in own)),
+            )
             layout.tiered |= len(cache.shelves) > 1
             simple = cache.rank == 0 and len(self.caches[cache.owner]) == 1 and len(cache.groups) <= 1
-            for shelf in [*cache.shelves, *cache.inferred.values(), *self.shared.values()]:
+            for shelf in [*own, *self.shared.values()]:
                 layout.plain.setdefault(shelf.block_size, 0)
                 layout.mixed_sizes |= shelf.block_size != cache.block_size
                 by_position[shelf.bit.bit_length() - 1] = cache
@@ -218,6 +243,13 @@ class Index:
                 if left > 0:  # when all that is old is also warm, the budget still comes first
                     cache.evict(fullest, fullest.coldest(left, self._warm if attempt < 7 else ()))
         self.shed_entries += before - len(fullest)
+
+
+def _shape(cache: Cache) -> Hashable:
+    if len(cache.groups) > 1:
+        return cache  # its answer also depends on which of its blocks are confirmed
+    announced = tuple((s.tier, s.block_size, cache.is_full_attention(s.group)) for s in cache.shelves)
+    return cache.rank, announced, tuple((s.tier, s.block_size) for s in cache.inferred.values())
 
 
 def _flags(mask: int) -> bytes:

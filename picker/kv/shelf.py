@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Container, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import filterfalse, islice
 
 from picker.kv.holders import SHARD_MASK, Holders
 
@@ -32,30 +32,35 @@ class AnnouncedShelf(Shelf):
         self._tables: list[dict[int, int]] = [{} for _ in range(_TABLE_MASK + 1)]  # engine hash -> key
         self._repeats: dict[int, int] = {}  # engine hash -> physical copies beyond the first
         self._aliases: dict[int, int] = {}  # key -> engine hashes beyond the first
-        self._next_table = 0
+        self._next_table = self._entries = 0
 
     def __len__(self) -> int:
-        return sum(map(len, self._tables))
+        return self._entries
 
     def key_of(self, engine_hash: int) -> int | None:
         return self._tables[engine_hash & _TABLE_MASK].get(engine_hash)
 
-    def store(self, hashes: Iterable[int], keys: Iterable[int]) -> None:
+    def store(self, hashes: Sequence[int], keys: Iterable[int]) -> None:
         tables, shards, bit = self._tables, self.holders.shards, self.bit
+        expected, assumed = self.expected, self.assumed
+        self._entries += len(hashes)
         for engine_hash, key in zip(hashes, keys, strict=True):
             table = tables[engine_hash & _TABLE_MASK]
             known = table.get(engine_hash)
-            if known is not None and known != key:
-                self._repeats.pop(engine_hash, None)
-                self.remove([engine_hash])
-                known = None
+            if known is not None:
+                if known == key:
+                    self._entries -= 1
+                else:
+                    self._repeats.pop(engine_hash, None)
+                    self.remove([engine_hash])
+                    known = None
             masks = shards[key & SHARD_MASK]
             mask = masks.get(key)
             if mask is None:
                 masks[key] = bit
             elif not mask & bit:
                 masks[key] = mask | bit
-            elif self.expected.pop(key, 0) + self.assumed.pop(key, 0):
+            elif expected.pop(key, 0) + (assumed.pop(key, 0) if assumed else 0):
                 # Insert it anew, so that both tables share one integer object: a quarter of an entry.
                 masks[key] = masks.pop(key)
             elif known is None:
@@ -67,14 +72,17 @@ class AnnouncedShelf(Shelf):
     def remove(self, hashes: Iterable[int]) -> dict[int, int]:
         """Remove one copy of each. Returns engine hash -> key of those that had no other."""
         gone: dict[int, int] = {}
+        tables, repeats, aliases = self._tables, self._repeats, self._aliases
         for engine_hash in hashes:
-            if engine_hash in self._repeats:
-                _uncount(self._repeats, engine_hash)
-            elif (key := self._tables[engine_hash & _TABLE_MASK].pop(engine_hash, None)) is not None:
-                if key in self._aliases:
-                    _uncount(self._aliases, key)
+            if engine_hash in repeats:
+                _uncount(repeats, engine_hash)
+            elif (key := tables[engine_hash & _TABLE_MASK].pop(engine_hash, None)) is not None:
+                if key in aliases:
+                    _uncount(aliases, key)
+                    self._entries -= 1
                 else:
                     gone[engine_hash] = key
+        self._entries -= len(gone)
         self._unset(gone.values(), evicted=True)
         return gone
 
@@ -126,7 +134,7 @@ class AnnouncedShelf(Shelf):
     def retire(self) -> None:
         # Claims keep the shelf, and must find nothing in it to withdraw.
         leftovers = [self.expected, self.assumed]
-        self.expected, self.assumed = {}, {}
+        self.expected, self.assumed, self._entries = {}, {}, 0
         self.holders.retire(self.bit, self._drain(leftovers))
 
     def _drain(self, leftovers: list[dict[int, int]]) -> Iterator[int]:
@@ -139,8 +147,8 @@ class AnnouncedShelf(Shelf):
                 yield counts.popitem()[0]
 
     def _unset(self, keys: Iterable[int], *, evicted: bool) -> None:
-        if self.expected or self.assumed:
-            keys = [key for key in keys if key not in self.expected and key not in self.assumed]
+        for counts in filter(None, (self.expected, self.assumed)):
+            keys = filterfalse(counts.__contains__, keys)
         self.holders.drop(keys, self.bit, evicted=evicted)
 
 

@@ -22,7 +22,10 @@ class MaxScorePicker(Picker[PickerParams]):
         random = self.context.random
         if self.params.count == 1:
             best = max(totals)
-            return [random.choice([e for e, total in zip(endpoints, totals, strict=True) if total == best])]
+            position = totals.index(best)
+            for _ in range(random.randrange(totals.count(best))):
+                position = totals.index(best, position + 1)
+            return [endpoints[position]]
         order = sorted(range(len(endpoints)), key=lambda n: (-totals[n], random.random()))
         return [endpoints[n] for n in order[: self.params.count]]
 

@@ -36,6 +36,14 @@ def test_a_strange_event_costs_only_itself():
     assert (batch.events, batch.skipped) == ([Removed([1]), Cleared()], 3)
 
 
+def test_a_run_of_removals_is_one_event_and_keeps_its_place_and_copies():
+    store = ["BlockStored", [1], None, [5], 1]
+    gpu, cpu = ["BlockRemoved", [1], "GPU"], ["BlockRemoved", [2], "CPU"]
+    events = decode(gpu, gpu, cpu, gpu, store, gpu).events
+    assert events[:3] == [Removed([1, 1]), Removed([2], "cpu"), Removed([1])]
+    assert isinstance(events[3], Stored) and events[4:] == [Removed([1])]
+
+
 def test_sglang_pairs_and_salt():
     event = {"type": "BlockStored", "block_hashes": [-5], "token_ids": [[1, 2], [2, 3]], "block_size": 2}
     (decoded,) = decode({**event, "cache_salt": "s", "medium": "CPU_PINNED"}).events

@@ -84,6 +84,7 @@ def test_the_index_equals_the_model(seed, monkeypatch):
         (found,) = index.lookup([Prompt(pack(tokens))])[1]
         expected = {each.name: hit for each in engines if (hit := each.hit(tokens))}
         assert {owner: dict(match.tiers) for owner, match in found.items()} == expected
+        assert len(index) == sum(len(+each.copies) for each in engines)
 
     for engine in engines:
         index.forget(engine.name)
@@ -114,6 +115,14 @@ def test_a_block_may_have_any_number_of_holders():
         index.apply(index.cache(owner, 0, 16), [chain_event(tokens[:32], 1)])
     (found,) = index.lookup([Prompt(pack(tokens))])[1]
     assert {owner: match.tokens for owner, match in found.items()} == dict.fromkeys(range(300), 32)
+
+
+def test_an_expected_prompt_counts_on_a_rank_that_holds_nothing_yet():
+    index, prompt = Index(), Prompt(pack(ids(33)))
+    index.cache("pod", 0, 16)
+    index.cache("pod", 1, 16).claim(prompt, 0, expect=True)
+    match = index.lookup([prompt])[1][0]["pod"]
+    assert (match.tokens, match.rank) == (32, 1)
 
 
 def test_at_its_budget_the_index_sheds_cold_entries_and_keeps_the_hot():
