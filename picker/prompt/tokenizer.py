@@ -18,7 +18,7 @@ from xxhash import xxh3_64_intdigest
 from picker.kv.keys import BASE_ROOT, TOKEN_BYTES, Prompt, chain
 
 SEGMENT_BYTES = 2048
-CACHE_BYTES = 256 << 20
+CACHE_BYTES = 128 << 20
 _ENTRY_OVERHEAD_BYTES = 400
 _WORD_GAP = rb"(?<=[A-Za-z]) [A-Za-z]"
 _PROBES = [("Tide tables", " differ daily."), ("1. a\n\nb", " c  d\n"), (" naïve it's", " X<y>")]
