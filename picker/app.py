@@ -55,7 +55,7 @@ class App:
     ) -> None:
         self.options, self._config, self._logs = options, config, logs or process.LogOptions()
         self.router = Router(config, time.monotonic, Random())
-        self.router.emit_scores = options.emit_endpoint_scores
+        self.router.selector.emit_scores = options.emit_endpoint_scores
         self.monitor = Monitor(self.router, options.pool_name or "default")
         self.monitor.extras["tasks"] = lambda: len(asyncio.all_tasks())
         self.tasks = Tasks()

@@ -203,10 +203,10 @@ class Replicas(Observer):
             case _Booked():
                 self._book(peer, message)
             case _Released() if message.number in peer.bookings:
-                self._router.unbook(peer.bookings.pop(message.number), message.served)
+                self._router.selector.unbook(peer.bookings.pop(message.number), message.served)
             case _Alive():
                 for number in peer.bookings.keys() - {booked.number for booked in message.bookings}:
-                    self._router.unbook(peer.bookings.pop(number), served=False)
+                    self._router.selector.unbook(peer.bookings.pop(number), served=False)
                 for booked in message.bookings:
                     booked.prefills = False  # we have missed its start
                     self._book(peer, booked)
@@ -221,12 +221,12 @@ class Replicas(Observer):
         lookup = router.tracker.lookup(request) if request.prompts else Lookup()
         request.prefixes[""] = lookup.matches
         rank = booked.rank if len(router.tracker.caches(member.endpoint)) > 1 else None
-        peer.bookings[booked.number] = router.book(member, request, lookup, rank, booked.prefills)
+        peer.bookings[booked.number] = router.selector.book(member, request, lookup, rank, booked.prefills)
 
     def _expire_peers(self, now: float) -> None:
         for name in [name for name, peer in self.peers.items() if now - peer.heard_at > PEER_TTL_S]:
             for booking in self.peers.pop(name).bookings.values():
-                self._router.unbook(booking, served=False)
+                self._router.selector.unbook(booking, served=False)
 
 
 def _prompt(shared: _Keys) -> Prompt:

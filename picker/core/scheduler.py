@@ -19,6 +19,7 @@ class Scheduler:
     def __init__(self, chain: Chain) -> None:
         self._chain = chain
         self._now: Callable[[], float] = chain.now
+        self._hooks = {name: chain.hooks(name) for name in ("received", "routed", "removed")}
         self.failures: Counter[str] = Counter()  # by plugin name
 
     def schedule(
@@ -53,6 +54,13 @@ class Scheduler:
         if not decision.picked:
             raise RejectedError(errors.saturated("the filters left no endpoint for this request"))
         return timings
+
+    def run_hooks(self, name: str, *arguments: Any) -> None:
+        for plugin in self._hooks[name]:
+            try:
+                getattr(plugin, name)(*arguments)
+            except Exception as error:
+                self.failed(plugin, error)
 
     def failed(self, plugin: Plugin[Any], error: Exception) -> None:
         self.failures[plugin.name] += 1
