@@ -180,8 +180,9 @@ async def test_a_pod_dials_out_and_sends_vllms_frames(http, sockets, arrays):
         assert isinstance(msgspec.msgpack.decode(payload)[1][0], list if arrays else dict)
         [stored] = decode_batch(payload).events
         assert (stored.adapter, stored.salt, stored.extra_keys) == ("red", "pepper", None)
-        *removed, _ = decode_batch((await socket.recv_multipart())[2]).events
-        assert removed == [Removed([each]) for each in reversed(stored.hashes)]
+        payload = (await socket.recv_multipart())[2]
+        assert payload.count(b"BlockRemoved") == len(stored.hashes) == 2  # an event a block, as vLLM does
+        assert decode_batch(payload).events[0] == Removed(stored.hashes[::-1])
         async with http.get(pod.url + "/kv_event_sources") as response:
             assert response.status == 404
 
