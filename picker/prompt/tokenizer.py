@@ -20,7 +20,7 @@ from picker.kv.keys import BASE_ROOT, TOKEN_BYTES, Prompt, chain
 SEGMENT_BYTES = 2048
 CACHE_BYTES = 128 << 20
 _ENTRY_OVERHEAD_BYTES = 400
-_WORD_GAP = rb"(?<=[A-Za-z]) [A-Za-z]"
+_WORD_GAP = rb" (?<=[A-Za-z] )[A-Za-z]"  # `re` skips ahead only to a pattern that opens with a literal
 _PROBES = [("Tide tables", " differ daily."), ("1. a\n\nb", " c  d\n"), (" naïve it's", " X<y>")]
 
 _Segment = tuple[bytes, dict[int, bytes]]  # tokens; block size -> keys
