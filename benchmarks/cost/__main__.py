@@ -5,7 +5,7 @@ import asyncio
 import subprocess
 import sys
 
-from benchmarks.cost import index, pods, requests
+from benchmarks.cost import index, large, pods, requests
 from tests.support.models import ROOT
 
 RIVAL, RIVAL_HOME = "vllm-router==0.1.17", ROOT / ".rival"
@@ -26,6 +26,7 @@ def install_rival():
 def main():
     parts = {
         "requests": lambda: asyncio.run(requests.run(report, None if args.no_rival else install_rival())),
+        "large": lambda: asyncio.run(large.run(report)),
         "ingest": lambda: asyncio.run(pods.ingest(report)),
         "scraping": lambda: asyncio.run(pods.scraping(report)),
         "scheduling": lambda: index.scheduling(report),

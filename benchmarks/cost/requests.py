@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import statistics
 import sys
@@ -195,6 +196,11 @@ async def run(report, rival_program):
             exact = await picker.metric("kv_picker_token_source_total", source="local")
             report("of all those", f"{exact / routed:.1%} had exact tokens; the pods hit {hits / asked:.0%}")
 
+            report(
+                "resident after them",
+                f"{await picker.metric('process_resident_memory_bytes') / 2**20:.0f} MiB",
+            )
+
             duplex = await pair(DUPLEX, DUPLEX)
             report("8k follow-up, all duplex", ratio(await compare(duplex, chats(corpus, 8_000, True, 1000))))
             report("a reply chunk", ratio(await compare(duplex, chunks), 1e6, "us"))
@@ -220,6 +226,7 @@ async def latency(report, corpus, ours, pods, capacity_per_s):
     def percentiles(seconds):
         return [1e3 * seconds[int(len(seconds) * share)] for share in (0.5, 0.99)]
 
+    gc.freeze()  # or this process, which holds the pods' caches, would add its own pauses
     bases = [corpus.messages(8_000) for _ in range(16)]
     bare = {
         "fallback": [pods[0].address],

@@ -1,0 +1,37 @@
+"""One very large prompt, sent to a fresh picker: its time and memory must grow in step with its size."""
+
+import asyncio
+import re
+import time
+from pathlib import Path
+
+from benchmarks.cost.traffic import CHAT, Corpus, cpu_s, encode
+from tests.support.models import model_folder
+from tests.support.stack import Picker, fetch, running_pods, until
+
+
+def memory_mib(pid, field):
+    return int(re.search(rf"{field}:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+
+
+async def run(report):
+    corpus = Corpus()
+    for tokens in (250_000, 2_500_000):
+        # The pod refuses this model unread, so nearly all of the time is Envoy's and the picker's.
+        body = encode(corpus.messages(tokens), model="absent")
+        async with running_pods(1) as pods, Picker("--tokenizer", model_folder(), pods=pods) as picker:
+            await until(lambda picker=picker: "tokenizing locally" in picker.log)
+            await asyncio.sleep(2)
+            pid = picker.process.pid
+            Path(f"/proc/{pid}/clear_refs").write_text("5")  # forget the peak of loading the tokenizer
+            resident, cpu, started = memory_mib(pid, "VmRSS"), cpu_s(pid), time.perf_counter()
+            assert (await fetch(picker.url + CHAT, body)).pod == pods[0].address
+            took_s = time.perf_counter() - started
+            await asyncio.sleep(1)  # a thread that missed the deadline runs on, and is billed too
+            exact = await picker.metric("kv_picker_token_source_total", source="local")
+            report(
+                f"a {len(body) / 1e6:.1f} MB prompt",
+                f"{took_s * 1e3:.0f} ms, {'exact' if exact else 'by load'}; "
+                f"CPU {(cpu_s(pid) - cpu) * 1e3:.0f} ms, "
+                f"peak {memory_mib(pid, 'VmHWM') - resident:+.0f} MiB from {resident:.0f}",
+            )
