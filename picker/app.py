@@ -317,6 +317,7 @@ async def serve(
     app = App(options, config, objectives, logs)
     try:
         await app.start()
+        app.router.tracker.index.holders.prefault()
         process.tune()
         _announce(app, config)
         reasons: list[asyncio.Future[Any]] = [asyncio.ensure_future(signals.get()), app.tasks.failed]

@@ -54,6 +54,7 @@ def chain_payload(number, tokens, blocks=EVENT_BLOCKS, evict=None):
 def large_index(report):
     pods, tokens, chains = addresses(PODS), ids(EVENT_BLOCKS * 16), ENTRIES // EVENT_BLOCKS
     rig = Rig(addresses=pods)
+    rig.router.tracker.index.holders.prefault()
     process.tune()
     before = resident_bytes()
 

@@ -38,6 +38,10 @@ class Holders:
     def __len__(self) -> int:
         return sum(map(len, self.shards))
 
+    def prefault(self) -> None:
+        """Map the fingerprints' memory now, or the first eviction stalls the loop while the kernel does."""
+        self._ghosts |= 0
+
     def new_bit(self) -> int:
         self.layout_version += 1
         if self._free_bits:
