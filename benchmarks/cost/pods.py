@@ -10,9 +10,10 @@ from aiohttp import web
 
 from benchmarks.cost.index import chain_payload
 from benchmarks.cost.traffic import cpu_s
+from picker.adapters import process
 from tests.support.models import DATA
 from tests.support.rig import ids
-from tests.support.stack import Picker, free_port, running_pods
+from tests.support.stack import Picker, running_pods
 
 
 def one_block_batches(count, per_batch):
@@ -57,9 +58,15 @@ async def ingest(report):
         report(f"ingest over ZMQ, {name}", f"{blocks / spent_s:,.0f} blocks a CPU second")
 
 
-async def scraping(report, count=100):
+async def scraping(report):
+    process.allow_many_sockets()
+    for count in (10, 100, 1000):
+        await scrape_pool(report, count)
+
+
+async def scrape_pool(report, count):
     pages = {state: (DATA / f"samples/0.32.0-metrics-{state}.txt").read_bytes() for state in ("idle", "load")}
-    state, app, ports = "idle", web.Application(), [free_port() for _ in range(count)]
+    state, app = "idle", web.Application()
 
     async def metrics(_):
         return web.Response(body=pages[state])
@@ -67,9 +74,9 @@ async def scraping(report, count=100):
     app.router.add_get("/metrics", metrics)
     runner = web.AppRunner(app)
     await runner.setup()
-    for port in ports:
-        await web.TCPSite(runner, "127.0.0.1", port).start()
-    async with Picker(pods=[f"127.0.0.1:{port}" for port in ports], gateway=False) as picker:
+    for _ in range(count):
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+    async with Picker(pods=[f"{host}:{port}" for host, port in runner.addresses], gateway=False) as picker:
         for state in pages:
             await picker.until_status(lambda each, busy=state == "load": each["running"] == 4 * busy)
             before, started = cpu_s(picker.process.pid), time.perf_counter()
