@@ -36,7 +36,7 @@ def admin_app(monitor: Monitor, prepare: Prepare, loopback: bool, max_body_bytes
         return await handler(request)
 
     async def page(_: web.Request) -> web.Response:
-        html = files("picker.admin").joinpath("status.html").read_text()
+        html = files("picker.admin").joinpath("status.html").read_text("utf-8")
         return web.Response(
             text=html, content_type="text/html", headers={"content-security-policy": _PAGE_POLICY}
         )

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -25,6 +26,8 @@ class UsageError(ValueError):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     name, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # names come from users, and the locale may be ASCII
+        sys.stdout.reconfigure(errors="backslashreplace")
     if name in ("-h", "--help", "help"):
         commands = "".join(f"\n  {command:10}{summary}" for command, summary in COMMANDS.items())
         print(f"usage: picker COMMAND [--help]\n\nA KV-cache-aware endpoint picker for vLLM.\n{commands}")

@@ -72,3 +72,11 @@ def environment_of(pid):
         return Path(f"/proc/{pid}/environ").read_bytes()
     except OSError:
         return b""
+
+
+def test_names_outside_an_ascii_locale_are_escaped(tmp_path):
+    config = (ROOT / "config/recommended.yaml").read_text().replace("name: default", "name: caf\u00e9")
+    (tmp_path / "config.yaml").write_text(config, "utf-8")
+    ascii_only = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-m", "picker", "check", tmp_path / "config.yaml"]
+    assert rb"profile caf\xe9:" in subprocess.check_output(command, env=ascii_only)

@@ -69,7 +69,9 @@ class Config:
 def shipped(name: str) -> str:
     """A file of config/ that the wheel carries along."""
     packaged = files("picker") / "shipped" / name
-    return (packaged if packaged.is_file() else Path(__file__).parents[3] / "config" / name).read_text()
+    return (packaged if packaged.is_file() else Path(__file__).parents[3] / "config" / name).read_text(
+        "utf-8"
+    )
 
 
 def load_file(
