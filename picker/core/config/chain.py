@@ -9,6 +9,7 @@ from picker import api
 from picker.api import Need, Plugin
 from picker.core.config import registry
 from picker.core.config.document import Band, ProfileEntry, ProfileRef
+from picker.core.config.idle import warn_of_idle_settings
 from picker.core.config.legacy import APPROXIMATE, PRECISE
 from picker.core.config.loader import Config, Entry
 from picker.core.config.settings import SETTINGS, InflightLoadProducer, PreciseProducer
@@ -49,6 +50,7 @@ class Chain:
         self.now = clock
         self.plugins: dict[str, Plugin[Any]] = {}
         self._building: set[str] = set()
+        self._used: set[str] = set()
         self._specs = config.document.scheduling_profiles or (self._default_profile(),)
         for entry in list(config.entries.values()):
             if entry.plugin:
@@ -65,8 +67,11 @@ class Chain:
         self._build_producers()
         self.admitters = self.all(api.Admitter)
         self.inflight = config.setting(InflightLoadProducer) or InflightLoadProducer()
-        parsers = [config.entry(ref.plugin_ref, "").type for ref in config.document.request_handler.parsers]
-        self.apis = frozenset(each for kind in parsers or _PARSED_APIS for each in _PARSED_APIS.get(kind, ()))
+        parsers = [config.entry(ref.plugin_ref, "") for ref in config.document.request_handler.parsers]
+        self._used.update(parser.name for parser in parsers)
+        kinds = [parser.type for parser in parsers] or _PARSED_APIS
+        self.apis = frozenset(each for kind in kinds for each in _PARSED_APIS.get(kind, ()))
+        warn_of_idle_settings(config, self.profiles(), self._used)
 
     def profiles(self) -> Sequence[str]:
         return [spec.name for spec in self._specs]
@@ -77,6 +82,7 @@ class Chain:
         entry = self.config.entries[name]
         if not (entry.plugin and issubclass(entry.plugin, cast(type, role))):
             raise ValueError(f"{name!r} is not a {role.__name__}")
+        self._used.add(name)
         return cast(T, self._instance(entry))
 
     def all(self, role: Callable[..., T]) -> list[T]:
@@ -160,8 +166,16 @@ class Chain:
     def _build_profile(self, spec: ProfileEntry, path: str) -> Profile:
         members = []
         for position, ref in enumerate(spec.plugins):
-            entry = self.config.entry(ref.plugin_ref, f"{path}.plugins[{position}].pluginRef")
-            members.append((self.plugins.get(entry.name), ref.weight))
+            where = f"{path}.plugins[{position}]"
+            entry = self.config.entry(ref.plugin_ref, f"{where}.pluginRef")
+            member = self.plugins.get(entry.name)
+            members.append((member, ref.weight))
+            if not isinstance(member, api.Filter | api.Scorer | api.Picker):
+                self.config.report.note(
+                    where, f"has no effect: {entry.name!r} is no filter, scorer or picker"
+                )
+            elif ref.weight != 1 and not isinstance(member, api.Scorer):
+                self.config.report.note(f"{where}.weight", f"has no effect: {entry.name!r} is no scorer")
         pickers = [plugin for plugin, _ in members if isinstance(plugin, api.Picker)]
         if len(pickers) > 1:
             self.config.report.fail(path, f"has two pickers, {pickers[0].name!r} and {pickers[1].name!r}")
@@ -178,6 +192,7 @@ class Chain:
         # A gate that no profile names guards them all: declaring one is asking for it.
         named = {ref.plugin_ref for each in self._specs for ref in each.plugins}
         profile.filters += [gate for gate in self.all(api.Gate) if gate.name not in named]
+        self._used.update(profile.scorers, (each.name for each in (*profile.filters, profile.picker)))
         return profile
 
     def _build_handler(self) -> api.ProfileHandler[Any]:
@@ -240,8 +255,10 @@ class Chain:
         if self.precise or self.producers:
             self.needs |= Need.TOKENS
         valid = [*self.precise_names, *(producer.name for producer in self.producers)]
+        self._used.update(valid[:1])  # the default producer
         for entry in config.entries.values():
             name = getattr(entry.params, "prefix_match_info_producer_name", "") if entry.plugin else ""
+            self._used.add(name)
             if name and name not in valid:
                 path = f"{entry.path}.parameters.prefixMatchInfoProducerName"
                 meant = config.entry(name, path)

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from picker.core.config.document import Document, Ref, RequestHandler
+from picker.core.config.document import DataLayer, Document, Ref, RequestHandler
 from picker.core.config.validate import Report, convert
 from picker.core.documents import nearest
 
@@ -85,23 +85,19 @@ def translate(
             step(translator, plugin)
 
     flow = document.flow_control
-    thresholds: dict[str, Any] = {
-        f: environment[name] for name, f in _THRESHOLDS.items() if name in environment
-    }
-    thresholds |= document.saturation_detector or {}
     if environment.get("ENABLE_EXPERIMENTAL_FLOW_CONTROL_LAYER", "").lower() in ("true", "1", "t"):
         document = replace(document, feature_gates=(*document.feature_gates, "flowControl"))
-    if thresholds and not flow.saturation_detector:
-        name = _take(thresholds, "pluginRef")
-        if name is None:
-            name = translator.add("utilization-detector", thresholds, f"{root}.saturationDetector")
-        flow = replace(flow, saturation_detector=Ref(str(name)))
+    flow = replace(flow, saturation_detector=translator.detector(document, root, environment))
     handler = document.request_handler
     if document.parser and not handler.parsers:
         handler = RequestHandler((document.parser,))
+    elif document.parser:
+        report.warn(f"{root}.parser", "has no effect beside requestHandler.parsers")
     layer = document.data_layer
     if document.data and not layer.sources:
         layer = replace(layer, sources=document.data.sources)
+    if document.data and document.data != DataLayer(layer.sources):
+        report.warn(f"{root}.data", "only its sources are read, and only where dataLayer has none")
     return replace(
         document, flow_control=flow, request_handler=handler, data_layer=layer
     ), translator.declared
@@ -124,6 +120,30 @@ class _Translator:
         for name in _take_all(plugin.parameters, names):
             self.report.note(f"{plugin.path}.parameters.{name}", f"has no effect: {why}")
 
+    def move(self, value: Any, old_path: str, mapping: dict[Any, Any], name: str) -> None:
+        """Put an older field's value under today's name, unless that is given too."""
+        newer = _take(mapping, name)
+        if newer is not None and value not in (None, newer):
+            self.report.warn(old_path, f"has no effect beside the newer {name}")
+        if newer is not None or value is not None:
+            mapping[name] = value if newer is None else newer
+
+    def detector(self, document: Document, root: str, environment: Mapping[str, str]) -> Ref | None:
+        """Thresholds once stood in the environment, and then at the top level, as did a reference."""
+        path, named = f"{root}.saturationDetector", document.flow_control.saturation_detector
+        written = dict(document.saturation_detector or {})
+        variables = [name for name in _THRESHOLDS if name in environment]
+        if (older := _take(written, "pluginRef")) is not None:
+            named = named or Ref(str(older))
+            if named.plugin_ref != str(older):
+                self.report.warn(f"{path}.pluginRef", "has no effect beside flowControl.saturationDetector")
+        if named:
+            for place in [*(f"{path}.{key}" for key in written), *(f"${name}" for name in variables)]:
+                self.report.warn(place, f"has no effect: {named.plugin_ref!r} has its own parameters")
+            return named
+        thresholds = {_THRESHOLDS[name]: environment[name] for name in variables} | written
+        return Ref(self.add("utilization-detector", thresholds, path)) if thresholds else None
+
     def precise_scorer(self, plugin: Declared) -> None:
         """The all-in-one scorer becomes the producer and a scorer that reads it."""
         plugin.type = "precise-prefix-cache-scorer"
@@ -137,12 +157,11 @@ class _Translator:
 
     def precise_producer(self, plugin: Declared) -> None:
         indexer = _section(plugin.parameters, "indexerConfig")
-        if (nested := _take(indexer, "tokenProcessorConfig")) is not None:
-            newer = _take(plugin.parameters, "tokenProcessorConfig")
-            plugin.parameters["tokenProcessorConfig"] = nested if newer is None else newer
+        path, name = f"{plugin.path}.parameters.indexerConfig", "tokenProcessorConfig"
+        self.move(_take(indexer, name), f"{path}.{name}", plugin.parameters, name)
         pool = _section(indexer, "tokenizersPoolConfig")
-        if moved := _take_all(pool, ("huggingFaceToken", "tokenizersCacheDir")):
-            _section(pool, "hf").update(moved)
+        for name, value in _take_all(pool, ("huggingFaceToken", "tokenizersCacheDir")).items():
+            self.move(value, f"{path}.tokenizersPoolConfig.{name}", _section(pool, "hf"), name)
 
     def prefix_scorer(self, plugin: Declared) -> None:
         """It once owned its index, precise or approximate by `mode`."""
@@ -171,8 +190,8 @@ class _Translator:
             plugin.parameters["prefixMatchInfoProducerName"] = self.add(APPROXIMATE, own, plugin.path)
 
     def approximate_producer(self, plugin: Declared) -> None:
-        if (size := _take(plugin.parameters, "blockSize")) is not None:
-            plugin.parameters.setdefault("blockSizeTokens", size)
+        size = _take(plugin.parameters, "blockSize")
+        self.move(size, f"{plugin.path}.parameters.blockSize", plugin.parameters, "blockSizeTokens")
 
     def pd_handler(self, plugin: Declared) -> None:
         threshold = _take(plugin.parameters, "threshold")
@@ -214,8 +233,7 @@ class _Translator:
     def token_producer(self, plugin: Declared) -> None:
         if any(str(key).lower() == "vllm" for key in plugin.parameters):
             service = _section(plugin.parameters, "vllm")
-            if (url := _take(service, "http")) is not None:
-                service.setdefault("url", url)
+            self.move(_take(service, "http"), f"{plugin.path}.parameters.vllm.http", service, "url")
 
     def queue_scorer(self, plugin: Declared) -> None:
         # Upstream's own samples set these on it by mistake.

@@ -173,7 +173,10 @@ def _check_settings_references(config: Config) -> None:
         entry = config.entry(source.plugin_ref, f"{path}.pluginRef")
         check(entry.name, f"{path}.pluginRef", entry.type.endswith("-source"), "a data source")
         for m, reference in enumerate(source.extractors):
-            config.entry(reference.plugin_ref, f"{path}.extractors[{m}].pluginRef")
+            where = f"{path}.extractors[{m}].pluginRef"
+            entry = config.entry(reference.plugin_ref, where)
+            if not entry.type.endswith(("-extractor", "-producer", "precise-prefix-cache-scorer")):
+                config.report.warn(where, f"has no effect: {entry.name!r} is not an extractor")
     if layer.discovery:
         path = f"{root}.dataLayer.discovery.pluginRef"
         entry = config.entry(layer.discovery.plugin_ref, path)
