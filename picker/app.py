@@ -61,7 +61,8 @@ class App:
         self.tasks = Tasks()
         self._own_objectives = dict(objectives or {})
         self._rewrites: list[RewriteRule] = []
-        self._view, self._view_version = PoolView(), (-1, -1)
+        self._view = PoolView()
+        self._view_version: object = None
         self._cleanup = contextlib.AsyncExitStack()
         self._serving = False
         self._health = Health(self._is_ready, options.ha_enable_leader_election)
@@ -122,12 +123,14 @@ class App:
         self.router.objectives = self._own_objectives | priorities
 
     def set_rewrites(self, rules: list[RewriteRule]) -> None:
-        self._rewrites, self._view_version = rules, (-1, -1)
+        self._rewrites, self._view_version = rules, None
 
     def view(self) -> PoolView:
-        version = (self.router.pool.version, self.router.tracker.index.holders.layout_version)
+        mismatches = self.monitor.token_checks.mismatches
+        version = (self.router.pool.version, self.router.tracker.index.holders.layout_version, mismatches)
         if version != self._view_version:
             view, self._view_version = PoolView.of(self.router, self._rewrites), version
+            view.mismatches = mismatches
             if view != self._view and isinstance(self._front, Workers):
                 self._front.share(view)
             self._view = view

@@ -14,15 +14,17 @@ from picker.adapters.engine_tokens import EngineTokens
 from picker.adapters.pod_client import PodError
 from picker.core.intake import PoolView
 from picker.core.notices import Notice, TokenCheck, TokenizerNews
+from picker.prompt import chat
 from picker.prompt.body import Chat
 from picker.prompt.model import LocalModel
-from picker.prompt.prepare import NotLocalError, Preparation
+from picker.prompt.prepare import UNREADABLE, NotLocalError, Preparation
 
 log = logging.getLogger("picker.tokens")
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 30.0, 900.0
-_CHECK_EVERY_S = 0.2  # at most one call to one pod
+_CHECK_EVERY_S = 0.2  # at most one sample and one mismatch, each on one pod
 _RECHECK_S, _RECHECK_MISMATCH_S, _SAMPLE_TTL_S = 10.0, 4.0, 30.0
-_MAX_SAMPLE_BYTES = 1 << 20
+_MAX_SAMPLE_BYTES, _MAX_SAMPLE_PROMPTS, _MAX_SHAPES = 1 << 20, 4, 32
+_SWITCHES = ("add_special_tokens", "add_generation_prompt", "continue_final_message", "reasoning_effort")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,16 @@ class TokenizerOptions:
     hub_token: str = field(default="", repr=False)
 
 
+@dataclass
+class _Sample:
+    """The latest request of one shape."""
+
+    preparation: Preparation
+    offered_at: float
+    turn_at: float  # when it was last checked on any pod
+    checked_at: dict[str, float] = field(default_factory=dict)  # by pod
+
+
 class LocalTokens:
     def __init__(
         self,
@@ -48,27 +60,42 @@ class LocalTokens:
     ) -> None:
         self._options, self._engine, self._view, self._notify = options, engine, view, notify
         self.model: LocalModel | None = None
-        self._samples: dict[str, tuple[Preparation, float]] = {}  # the latest request of each kind
-        self._checked_at: dict[tuple[str, str], float] = {}
-        # Kind -> pod -> the request that it tokenized otherwise. Only agreeing on that one clears it.
-        self._mismatches: dict[str, dict[str, Preparation]] = {}
+        self._samples: dict[int, _Sample] = {}  # by shape, the least recently offered first
+        # Pod and kind -> the request that it tokenized otherwise, and when. Only that one can clear it.
+        self._differing: dict[tuple[str, str], tuple[Preparation, float]] = {}
 
     def trusted_for(self, preparation: Preparation) -> LocalModel | None:
         # The engine is never asked about media, so our tokens are still the best there are for that.
-        distrusted = (
-            self._mismatches and self._mismatches.get(_kind(preparation)) and not preparation.has_media
-        )
+        mismatches = self._view().mismatches
+        distrusted = mismatches and mismatches.get(_kind(preparation)) and not preparation.has_media
         return None if distrusted else self.model
 
     def pods_to_ask(self, preparation: Preparation) -> list[str]:
         """Where pods disagree with each other, the larger camp's tokens serve more requests."""
-        differing, addresses = self._mismatches.get(_kind(preparation), {}), self._view().addresses
+        view = self._view()
+        differing, addresses = view.mismatches.get(_kind(preparation), ()), view.addresses
         theirs = 2 * len(differing) >= len(addresses)
         return [address for address in addresses if (address in differing) == theirs] if differing else []
 
     def offer(self, preparation: Preparation) -> None:
-        if self.model and preparation.body_bytes <= _MAX_SAMPLE_BYTES and not preparation.has_media:
-            self._samples[_kind(preparation)] = (preparation, time.monotonic())
+        prompts, size = len(preparation.parsed.inputs), preparation.body_bytes
+        if (
+            not self.model
+            or preparation.has_media
+            or size > _MAX_SAMPLE_BYTES
+            or prompts > _MAX_SAMPLE_PROMPTS
+        ):
+            return
+        try:
+            shape, now = _shape(preparation), time.monotonic()
+        except UNREADABLE:
+            return
+        # A new shape goes ahead of all but the overdue, so that a flood of new ones starves none.
+        sample = self._samples.pop(shape, None) or _Sample(preparation, now, now - _RECHECK_S)
+        sample.preparation, sample.offered_at = preparation, now
+        self._samples[shape] = sample
+        if len(self._samples) > _MAX_SHAPES:
+            del self._samples[next(iter(self._samples))]
 
     async def load_forever(self) -> None:
         retry: dict[str, tuple[float, float]] = {}  # name -> when, and the wait before that
@@ -87,23 +114,31 @@ class LocalTokens:
     async def check_forever(self) -> None:
         while True:
             await asyncio.sleep(_CHECK_EVERY_S)
-            now, addresses = time.monotonic(), dict.fromkeys(self._view().addresses)
-            self._samples = {kind: s for kind, s in self._samples.items() if now - s[1] < _SAMPLE_TTL_S}
-            self._checked_at = {key: at for key, at in self._checked_at.items() if key[0] in addresses}
-            due = {
-                (a, kind): (sample, _RECHECK_S)
-                for kind, (sample, _) in self._samples.items()
+            await self._check_a_sample(time.monotonic())
+            await self._recheck_a_mismatch(time.monotonic())
+
+    async def _check_a_sample(self, now: float) -> None:
+        """Shapes take turns, and each goes round the pods, so a large pool keeps no shape waiting."""
+        self._samples = {shape: s for shape, s in self._samples.items() if now - s.offered_at < _SAMPLE_TTL_S}
+        for sample in sorted(self._samples.values(), key=lambda each: each.turn_at):
+            kind, addresses = _kind(sample.preparation), self._view().addresses
+            times = sample.checked_at = {
+                a: sample.checked_at.get(a, -_RECHECK_S)
                 for a in addresses
+                if (a, kind) not in self._differing
             }
-            for kind, pods in self._mismatches.items():
-                pods = self._mismatches[kind] = {a: sample for a, sample in pods.items() if a in addresses}
-                due |= {(a, kind): (sample, _RECHECK_MISMATCH_S) for a, sample in pods.items()}
-            times = {
-                key: self._checked_at.get(key, -_RECHECK_S) + every_s for key, (_, every_s) in due.items()
-            }
-            if times and times[key := min(times, key=times.__getitem__)] <= now:
-                self._checked_at[key] = now
-                await self._check(*key, due[key][0])
+            if times and now - times[address := min(times, key=times.__getitem__)] >= _RECHECK_S:
+                sample.turn_at = times[address] = now
+                return await self._check(address, kind, sample.preparation)
+
+    async def _recheck_a_mismatch(self, now: float) -> None:
+        addresses = set(self._view().addresses)
+        self._differing = {key: each for key, each in self._differing.items() if key[0] in addresses}
+        if self._differing:
+            key, (sample, at) = min(self._differing.items(), key=lambda item: item[1][1])
+            if now - at >= _RECHECK_MISMATCH_S:
+                self._differing[key] = (sample, now)
+                await self._check(*key, sample)
 
     def _candidates(self) -> Iterator[tuple[str, bool]]:
         """Each name, and whether the hub may be asked for it."""
@@ -139,7 +174,7 @@ class LocalTokens:
         try:
             ours = await asyncio.to_thread(sample.local, self.model)
             requests = sample.engine_requests()
-            if not requests or len(requests) > 4:
+            if not requests:
                 return
             theirs = sample.from_engine(await self._engine.ask(address, requests, 2.0))
         except (NotLocalError, PodError):
@@ -152,14 +187,31 @@ class LocalTokens:
         shared = min(len(one), len(other))
         differing = np.flatnonzero(one[:shared] != other[:shared])
         parted_at = int(differing[0]) if len(differing) else None if len(one) == len(other) else shared
-        pods = self._mismatches.setdefault(kind, {})
-        if parted_at is None:
-            pods.pop(address, None)
-        else:
-            pods[address] = sample
-        self._notify(TokenCheck(address, kind, parted_at, len(one), len(other)))
+        recheck = self._differing.pop((address, kind), None) is not None
+        if parted_at is not None:
+            self._differing[address, kind] = (sample, time.monotonic())
+        self._notify(TokenCheck(address, kind, parted_at, len(one), len(other), recheck))
 
 
 def _kind(preparation: Preparation) -> str:
     first = preparation.parsed.inputs[0] if preparation.parsed.inputs else None
     return "text" if not isinstance(first, Chat) else "tools" if first.body.get("tools") else "chat"
+
+
+def _shape(preparation: Preparation) -> int:
+    """A digest of what templates branch on. It reads no text, so it is cheap for a long chat."""
+    first = preparation.parsed.inputs[0]
+    body = first.body if isinstance(first, Chat) else preparation.parsed.body
+    shape = [_kind(preparation), *map(body.get, _SWITCHES)]
+    if isinstance(first, Chat):
+        messages, options = body["messages"], chat.template_options(body)
+        shape += [
+            messages[0]["role"],
+            messages[-1]["role"],
+            # The number of fields tells a tool call or reasoning from a plain message.
+            frozenset({(m["role"], type(m.get("content")), len(m)) for m in messages}),
+            # Other values than switches may be new in every request.
+            frozenset((name, value is False) for name, value in options.items()),
+            bool(body.get("chat_template")),
+        ]
+    return hash(tuple(shape))

@@ -9,7 +9,7 @@ from typing import Any
 
 from picker.admin import findings
 from picker.admin.findings import Finding
-from picker.core.notices import Notice, TokenCheck, TokenizerNews
+from picker.core.notices import MISMATCH_TTL_S, Notice, TokenCheck, TokenChecks, TokenizerNews
 from picker.core.pool import Member
 from picker.core.router import Router
 from picker.core.ticket import Ending, Observer, Ticket
@@ -27,12 +27,11 @@ _KINDS = ("chat", "tools", "text")
 
 
 class Doctor(Observer):
-    def __init__(self, router: Router) -> None:
-        self._router = router
+    def __init__(self, router: Router, checks: TokenChecks) -> None:
+        self._router, self._checks = router, checks
         self.findings: list[Finding] = []
         self.events_endpoint: str | None = None  # where we listen, if we do
         self.dial_port = 5557
-        self._checks: dict[tuple[str, str], tuple[TokenCheck, float]] = {}
         self._tokenizer_problems: dict[str, str] = {}
         self._degraded: deque[tuple[float, str | None]] = deque(maxlen=_WINDOW)
         self._errors: dict[Member, deque[tuple[float, int]]] = {}  # 0 where the prediction held
@@ -43,7 +42,7 @@ class Doctor(Observer):
     def notice(self, notice: Notice) -> None:
         now = self._router.now()
         if isinstance(notice, TokenCheck):
-            self._checks[notice.address, notice.kind] = (notice, now)
+            self._checks.add(notice, now)
         elif isinstance(notice, PrefixBreak):
             self._breaks.append((now, notice))
         elif isinstance(notice, TokenizerNews) and notice.problem:
@@ -71,7 +70,7 @@ class Doctor(Observer):
     def examine(self) -> None:
         """Call about once a second. A finding is logged when it appears, and when it clears."""
         now, members = self._router.now(), self._router.pool.members
-        self._checks = {key: check for key, check in self._checks.items() if key[0] in members}
+        self._checks.keep(members)
         self._errors = {m: self._errors[m] for m in members.values() if m in self._errors}
         self._stale_since = {m: self._stale_since.get(m, now) for m in members.values() if m.scrape_problem}
         self._seen_hosts = {name: at for name, at in self._seen_hosts.items() if now - at < _LEAVING_S}
@@ -100,7 +99,7 @@ class Doctor(Observer):
         codes = {finding.code for finding in self.findings if finding.endpoint == address}
         events = "none yet" if member.last_event_at is None else f"ok, {now - member.last_event_at:.0f} s ago"
         events = "MISSING" if "no-events" in codes else "GAPS" if "event-gaps" in codes else events
-        checked = any((address, kind) in self._checks for kind in _KINDS)
+        checked = any((address, kind) in self._checks.standing for kind in _KINDS)
         errors = [error for _, error in self._errors.get(member, ())]
         return {
             "address": address,
@@ -132,8 +131,8 @@ class Doctor(Observer):
         if len(wrong) >= _WINDOW // 4 and now - wrong[-1][0] < _MEMORY_S and not silent:
             yield findings.index_drift(address, [error for _, error in wrong], len(self._errors[member]))
         for kind in _KINDS:
-            check, at = self._checks.get((address, kind), (None, 0.0))
-            if check and check.parted_at is not None and now - at < 3 * _MEMORY_S:
+            check, at = self._checks.standing.get((address, kind), (None, 0.0))
+            if check and check.parted_at is not None and now - at < MISMATCH_TTL_S:
                 yield findings.token_mismatch(check)
                 break
 

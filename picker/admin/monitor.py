@@ -15,6 +15,7 @@ from picker.admin.explain import Recent
 from picker.admin.findings import CODES
 from picker.admin.series import Labels, family
 from picker.admin.traffic import FLOW, MODEL, Traffic, extension, index_names
+from picker.core.notices import TokenChecks
 from picker.core.pool import Member
 from picker.core.router import Router
 
@@ -25,7 +26,8 @@ class Monitor(Collector):
     def __init__(self, router: Router, pool_name: str) -> None:
         self.router, self._pool_name = router, pool_name
         self.traffic, self.causes = Traffic(router, pool_name), Causes(router)
-        self.doctor, self.recent = Doctor(router), Recent()
+        self.token_checks = TokenChecks()
+        self.doctor, self.recent = Doctor(router, self.token_checks), Recent()
         router.observers += [self.traffic, self.causes, self.doctor, self.recent]
         self.extras: dict[str, Callable[[], Any]] = {}  # what adapters add to the status
         self.registry = CollectorRegistry()
@@ -99,7 +101,7 @@ class Monitor(Collector):
             "kv_usage": endpoint.kv_usage if endpoint.fresh else None,
             "backlog_tokens": endpoint.backlog_tokens,
             "prefill_tokens_per_s": round(endpoint.prefill_tokens_per_s) or None,
-            "ejected": bool(member.ejection_s),
+            "ejected": member.endpoint in self.router.selector.ejections,
         }
 
     def _pool_metrics(self) -> Iterator[Metric]:

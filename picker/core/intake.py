@@ -33,6 +33,8 @@ class PoolView:
     block_sizes: Sequence[int] = (16,)
     models: Mapping[str, str] = field(default_factory=dict)  # served name -> what the pod loaded it from
     rewrites: Sequence[RewriteRule] = ()  # in order of precedence among equals
+    # Kind of prompt -> the pods whose tokens differ from ours.
+    mismatches: Mapping[str, frozenset[str]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, router: Router, rewrites: Sequence[RewriteRule] = ()) -> "PoolView":

@@ -1,8 +1,11 @@
 """What preparing requests finds out along the way. Workers send these to the process that diagnoses."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 from picker.prompt.breaks import PrefixBreak
+
+MISMATCH_TTL_S = 60.0  # one that is not confirmed for this long may have lost the worker that found it
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,30 @@ class TokenCheck:
     parted_at: int | None  # the first token that differs; None where they agree
     local_tokens: int
     engine_tokens: int
+    recheck: bool = False  # of the very prompt that had differed
+
+
+class TokenChecks:
+    """The check that stands for each pod and kind of prompt, whichever process made it."""
+
+    def __init__(self) -> None:
+        self.standing: dict[tuple[str, str], tuple[TokenCheck, float]] = {}  # with its time
+        self.mismatches: dict[str, frozenset[str]] = {}  # kind -> pods. Replaced, never changed in place
+
+    def add(self, check: TokenCheck, now: float) -> None:
+        address, kind = key = check.address, check.kind
+        differed, differs = address in self.mismatches.get(kind, ()), check.parted_at is not None
+        if differed and not (differs or check.recheck) and now - self.standing[key][1] < MISMATCH_TTL_S:
+            return  # that another prompt agrees says nothing of the one that did not
+        self.standing[key] = (check, now)
+        if differed != differs:
+            self.mismatches = self.mismatches | {kind: self.mismatches.get(kind, frozenset()) ^ {address}}
+
+    def keep(self, addresses: Container[str]) -> None:
+        self.standing = {key: check for key, check in self.standing.items() if key[0] in addresses}
+        self.mismatches = {
+            kind: frozenset(a for a in pods if a in addresses) for kind, pods in self.mismatches.items()
+        }
 
 
 @dataclass(frozen=True)

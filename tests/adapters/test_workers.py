@@ -4,6 +4,7 @@ import signal
 from pathlib import Path
 
 from tests.support import faults
+from tests.support.models import model_folder
 from tests.support.stack import completion, fetch, gateway, pool, until, words
 
 
@@ -70,3 +71,15 @@ async def test_a_dead_worker_is_replaced_and_workers_exit_with_their_parent():
         assert {(await picker.post(completion("a"))).status for _ in range(10)} == {200}
         await picker.stop(signal.SIGKILL)
         await until(lambda: not any(map(alive, pids)))
+
+
+async def test_a_token_mismatch_that_one_worker_finds_holds_in_every_process():
+    # The simulated pod's tokens are not this tokenizer's.
+    async with pool("--workers=2", "--tokenizer", model_folder(), count=1) as (picker, (pod,)):
+        await until(lambda: picker.log.count("tokenizing locally") == 3)
+        await picker.post(completion("a b"))
+        await until(lambda: "token-mismatch" in picker.log)
+        assert (await picker.explain(completion("a b")))["token_source"] == "engine"
+        await asyncio.gather(*(picker.post(completion("a b")) for _ in range(20)))
+        assert await picker.metric("kv_picker_token_source_total", source="engine") == 20
+        assert list(await picker.findings()) == [("token-mismatch", pod.address)]
