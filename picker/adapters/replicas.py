@@ -113,7 +113,7 @@ class Replicas(Observer):
                 booking.member.endpoint.address,
                 request.prompt_tokens,
                 request.max_tokens,
-                placement.cache.rank if placement else None,
+                placement.cache.rank if placement and not placement.guessed else None,
                 prefills=booking is ticket.prefill_booking or not ticket.prefill_booking,
                 prompts=prompts,
             )
@@ -121,9 +121,15 @@ class Replicas(Observer):
             booked.prompts = []
             self._own.setdefault(ticket, []).append(booked)
 
+    def prefill_released(self, ticket: Ticket) -> None:
+        self._release(ticket, self._own[ticket].pop())
+
     def finished(self, ticket: Ticket, ending: Ending) -> None:
         for booked in self._own.pop(ticket, ()):
-            self._post(_Released(booked.number, ticket.status is not None and ticket.status < 300))
+            self._release(ticket, booked)
+
+    def _release(self, ticket: Ticket, booked: _Booked) -> None:
+        self._post(_Released(booked.number, ticket.status is not None and ticket.status < 300))
 
     def relay(self, parts: Sequence[bytes]) -> None:
         """A pod that dials a Service reaches one replica only."""

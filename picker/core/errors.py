@@ -1,6 +1,9 @@
 """Why a request gets no endpoint, with upstream's statuses and dropped reasons."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+from picker.api import Endpoint
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,9 @@ class RejectedError(Exception):
 
 class NoRoomError(Exception):
     """A gate kept no endpoint. The request may wait."""
+
+    def __init__(self, endpoints: Sequence[Endpoint]) -> None:
+        self.endpoints = endpoints  # those that it was offered
 
 
 def bad_request(message: str) -> Rejection:

@@ -97,6 +97,8 @@ class Feed:
         if frame is not None:
             self._dispatch(topic, frame, address, self._now())
             return
+        if len(parts[2]) > MAX_FRAME_BYTES:
+            return  # it did hold events, so the next batch must find a gap
         for endpoint in self._pool.named(address or _publisher(topic), 0):
             for stream in self.streams.get(endpoint, {}).values():
                 if stream.follows(sequence):
@@ -135,6 +137,8 @@ class Feed:
                 return Replayed.HOLE
             self._lost(stream)  # the engine's buffer no longer reaches back that far
         if (frame := self._decode(sequence, payload)) is None:
+            if len(payload) > MAX_FRAME_BYTES:
+                self._lost(stream)
             stream.broken_until = sequence
         else:
             self.counts["replayed"] += 1

@@ -70,6 +70,8 @@ class Metrics:
     waiting_adapters: frozenset[str] = frozenset()
     max_adapters: int = 0
     started_at: float | None = None
+    hit_tokens: int = 0
+    queried_tokens: int = 0
     attributes: Mapping[str, float] = field(default_factory=dict)
 
 
@@ -89,6 +91,8 @@ def read_metrics(page: bytes, engine: EngineConfig) -> Metrics:
         running=_count(sum(values(engine.running_requests_spec))),
         kv_usage=min(sum(usage) / len(usage), 1.0) if usage else 0.0,
         started_at=max(values("process_start_time_seconds"), default=None),
+        hit_tokens=int(min(sum(values("vllm:prefix_cache_hits_total")), 1e18)),
+        queried_tokens=int(min(sum(values("vllm:prefix_cache_queries_total")), 1e18)),
         attributes={c.attribute_key: v[0] for c in engine.custom_metrics if (v := values(c.metric_spec))},
     )
     caches = [_labels(text) for text, _ in _series(page, engine.cache_info_spec)]

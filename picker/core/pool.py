@@ -1,7 +1,6 @@
-"""The endpoints of the pool, what their metrics say, and which of them keep failing."""
+"""The endpoints of the pool, and what their metrics say."""
 
 import ipaddress
-import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,9 +9,6 @@ from picker.api import Endpoint
 from picker.core.load import Load
 from picker.core.metrics_page import Metrics
 
-log = logging.getLogger("picker.pool")
-EJECT_AFTER_FAILURES = 3
-_FIRST_EJECTION_S, _LONGEST_EJECTION_S = 1.0, 10.0
 _MAX_ADAPTERS = 10_000
 
 
@@ -40,10 +36,10 @@ class Member:
     scrape_problem: str | None = None
     scraped_at: float | None = None
     engine_started_at: float | None = None  # the engine's wall clock
-    failures: int = 0
-    ejected_until: float = 0.0
-    ejection_s: float = 0.0
-    reports_cached_tokens: bool = False
+    apis_with_cached_tokens: set[str] = field(default_factory=set)  # each API has its own switch for that
+    hit_tokens: int = 0  # the engine's counters
+    queried_tokens: int = 0
+    placed_prompts: int = 0  # ours
     unannounced_requests: int = 0  # served since its last event, each with blocks that it should announce
     last_event_at: float | None = None
     models: Mapping[str, str | None] = field(default_factory=dict)  # served name -> root; None for adapters
@@ -57,7 +53,9 @@ class Pool:
         self.base_models: dict[str, str] = {}  # served name -> what the pods loaded it from
         self.version = 0  # moves with anything that preparing a request depends on
         self._aliases: dict[str, list[Endpoint]] = {}
-        self._ailing: set[Member] = set()
+
+    def __contains__(self, member: Member) -> bool:
+        return self.members.get(member.endpoint.address) is member
 
     def update(self, wanted: Iterable[Endpoint]) -> list[Member]:
         """Make the pool equal to `wanted`. Returns who left, which includes a pod that was replaced."""
@@ -73,7 +71,6 @@ class Pool:
             members[each.address] = member
         left = [m for address, m in self.members.items() if members.get(address) is not m]
         self.members, self.endpoints = members, [member.endpoint for member in members.values()]
-        self._ailing.difference_update(left)
         self._aliases = {}
         for endpoint in self.endpoints:
             pod_name = re.sub(r"-rank-\d+$", "", endpoint.name)
@@ -95,6 +92,7 @@ class Pool:
     def scraped(self, member: Member, metrics: Metrics, started_at: float) -> None:
         endpoint = member.endpoint
         member.scrape_problem, member.scraped_at, endpoint.fresh = None, started_at, True
+        member.hit_tokens, member.queried_tokens = metrics.hit_tokens, metrics.queried_tokens
         endpoint.waiting, endpoint.running = metrics.waiting, metrics.running
         endpoint.kv_usage, endpoint.attributes = metrics.kv_usage, metrics.attributes
         self.version += endpoint.block_size != metrics.block_size
@@ -134,29 +132,3 @@ class Pool:
                 if len(self.adapters) > _MAX_ADAPTERS:
                     del self.adapters[next(iter(self.adapters))]
                 self.version += 1
-
-    def ejected(self, now: float) -> set[Endpoint]:
-        return {member.endpoint for member in self._ailing if now < member.ejected_until}
-
-    def sent_to(self, member: Member, now: float) -> None:
-        """The first request after an ejection is its probe, and the next must wait for the answer."""
-        if member in self._ailing:
-            member.ejected_until = now + member.ejection_s
-
-    def answered(self, member: Member, ok: bool, now: float) -> None:
-        """A pod that fails at once has no queue and no load, so it would otherwise win every pick."""
-        if ok:
-            if member in self._ailing:
-                log.info("%s answers again", member.endpoint.address)
-                self._ailing.discard(member)
-            member.failures, member.ejection_s = 0, 0.0
-            return
-        member.failures += 1
-        if member.failures >= EJECT_AFTER_FAILURES and self.members.get(member.endpoint.address) is member:
-            if member not in self._ailing:
-                log.warning(
-                    "%s is ejected after %d failures in a row", member.endpoint.address, member.failures
-                )
-                self._ailing.add(member)
-            member.ejection_s = min(member.ejection_s * 2 or _FIRST_EJECTION_S, _LONGEST_EJECTION_S)
-            member.ejected_until = now + member.ejection_s

@@ -92,7 +92,7 @@ class Scheduler:
                 raise self.broken(plugin, error) from None
             timings.append(("Filter", plugin.name, self._now() - started))
             if not kept and isinstance(plugin, Gate):
-                raise NoRoomError
+                raise NoRoomError(left)
             left = kept
         return left
 

@@ -6,6 +6,7 @@ from operator import attrgetter
 from picker.api import NO_MATCH, Decision, Endpoint, Request
 from picker.core import errors
 from picker.core.config.chain import Chain
+from picker.core.ejection import Ejections
 from picker.core.errors import NoRoomError, RejectedError, Rejection
 from picker.core.load import Reservation
 from picker.core.pool import Member, Pool, join_address
@@ -22,13 +23,14 @@ class Selector:
         self._chain, self._pool, self._tracker, self._scheduler = chain, pool, tracker, scheduler
         self._now = chain.now
         self._prefilling: set[Member] = set()
+        self.ejections = Ejections(chain.random)
         self.emit_scores = False
 
     def select(self, ticket: Ticket) -> Route:
         """Raises `RejectedError`, or `NoRoomError` where the request is to wait."""
         request, started = ticket.request, self._now()
         endpoints = self._candidates(request)
-        for admitter in self._chain.admitters:
+        for admitter in () if ticket.admitted else self._chain.admitters:
             try:
                 admitted = admitter.admit(request, endpoints)
             except Exception as error:
@@ -36,11 +38,14 @@ class Selector:
                 continue
             if not admitted:
                 raise RejectedError(errors.internal(f"{admitter.name} did not admit this request"))
+        ticket.admitted = True
         lookup = self._look_up(request, endpoints)
         ticket.lookup_s = self._now() - started
         ticket.best_match = max(request.prefixes.get("", {}).values(), key=_TOKENS, default=NO_MATCH)
         decision = ticket.decision = Decision()
-        ticket.timings = self._scheduler.schedule(request, endpoints, self._pool.ejected(started), decision)
+        ticket.timings = self._scheduler.schedule(
+            request, endpoints, self.ejections.shunned(started, request), decision
+        )
         winner = decision.picked[0]
         if "if-available" in request.headers.get("prefer", "") and not request.match(winner).tokens:
             raise RejectedError(errors.NOT_CACHED)
@@ -48,10 +53,12 @@ class Selector:
         member, rank = self._pool.members[winner.address], self._rank(request, winner)
         if rank is not None and RANK_HEADER not in request.headers:
             decision.request_headers[RANK_HEADER] = str(rank)
-        ticket.booking = self.book(member, request, lookup, rank, prefills=decision.prefill is None)
-        self._pool.sent_to(member, started)
-        if decision.prefill and decision.prefill is not winner:
-            ticket.prefill_booking = self.book(self._pool.members[decision.prefill.address], request, lookup)
+        prefiller = None if decision.prefill is winner else decision.prefill
+        ticket.booking = self.book(member, request, lookup, rank, prefills=prefiller is None)
+        self.ejections.sent_to(winner, request, started)
+        if prefiller:
+            ticket.prefill_booking = self.book(self._pool.members[prefiller.address], request, lookup)
+            self.ejections.sent_to(prefiller, request, started)
         self._scheduler.run_hooks("routed", request, decision)
         ticket.scheduling_s = self._now() - started
         return self._route(request, decision)
@@ -61,7 +68,7 @@ class Selector:
         self._look_up(request, self._pool.endpoints)
         try:
             self._scheduler.schedule(
-                request, self._candidates(request), self._pool.ejected(self._now()), decision
+                request, self._candidates(request), self.ejections.shunned(self._now(), request), decision
             )
         except RejectedError as error:
             return decision, error.rejection
@@ -75,7 +82,7 @@ class Selector:
             endpoints = self._candidates(Request(subset=subset))
         except RejectedError as error:
             return error.rejection
-        ejected = self._pool.ejected(self._now())
+        ejected = self.ejections.shunned(self._now())
         healthy = [each for each in endpoints if each not in ejected]
         return Route([self._chain.random.choice(healthy or endpoints).address])
 

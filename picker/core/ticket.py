@@ -56,6 +56,8 @@ class Ticket:
     timings: Timings = field(default_factory=list)
     best_match: Match = NO_MATCH  # the most that any endpoint held
     order: float = 0.0
+    admitted: bool = False  # by the admitter plugins, which are asked once
+    full_endpoints: int | None = None  # a digest of those that a gate last found full
     waited: bool = False
     enqueue_s: float = 0.0
     queued_s: float = 0.0
@@ -73,6 +75,9 @@ class Observer:
 
     def decided(self, ticket: Ticket) -> None:
         """The ticket has its outcome: a route or a rejection."""
+
+    def prefill_released(self, ticket: Ticket) -> None:
+        """The request's prefill pod has done its part."""
 
     def finished(self, ticket: Ticket, ending: Ending) -> None:
         """A routed request has ended."""

@@ -37,6 +37,8 @@ class Placement:
     claims: list[Claim]
     placed_at: float
     observable: bool  # events will show this prefill
+    guessed: bool  # the pod chooses among several ranks, so another may serve it
+    counters: tuple[int, int, int]  # the member's hit tokens, queried tokens and placed prompts before it
     watched_key: int | None = None
     served: bool = False
 
@@ -107,15 +109,23 @@ class Tracker:
         """Count the prompt as expected on the endpoint. `rank` is None where the engine chooses one."""
         endpoint = member.endpoint
         caches = self.caches(endpoint)
-        if not lookup.prompts or (rank is None and len(caches) > 1):
+        if not lookup.prompts:
             return None
-        cache = self._cache(endpoint, next(iter(caches), endpoint.rank) if rank is None else rank)
+        # A guess still draws siblings together: they are sent to the guessed rank by name.
+        guessed = rank is None and len(caches) > 1
+        if rank is None:
+            rank = min(caches, key=lambda each: caches[each].requests, default=endpoint.rank)
+        cache = self._cache(endpoint, rank)
         expect = self._settings.speculative_indexing and endpoint.prefix_caching
         claims = []
         for prompt, matches in zip(lookup.prompts, lookup.by_prompt, strict=True):
             match = matches.get(endpoint)
-            claims.append(cache.claim(prompt, match.tokens if match else 0, expect))
-        placement = Placement(member, cache, claims, self._now(), expect and not self.is_silent(member))
+            held = match.tokens if match and (not guessed or match.rank == rank) else 0
+            claims.append(cache.claim(prompt, held, expect))
+        observable = expect and not guessed and not self.is_silent(member)
+        counters = member.hit_tokens, member.queried_tokens, member.placed_prompts
+        placement = Placement(member, cache, claims, self._now(), observable, guessed, counters)
+        member.placed_prompts += len(claims)
         cache.requests += 1
         if len(claims) == 1 and claims[0].confirmed_blocks:
             placement.watched_key = claims[0].keys[claims[0].confirmed_blocks - 1]
@@ -131,10 +141,12 @@ class Tracker:
         error = None
         placement.served = served
         if served and self._is_current(placement):
-            if cached_tokens is not None and len(claims) == 1:
+            if cached_tokens is not None and len(claims) == 1 and not placement.guessed:
                 error = self._correct(placement, claims[0], cached_tokens)
             for claim in claims:
                 self._infer(placement, claim.prompt)
+        for claim in claims if placement.guessed else ():
+            claim.withdraw()  # or a follow-up might be sent to the wrong rank
         self._lingering.append((self._now() + self._settings.speculative_ttl, placement))
         if len(self._lingering) > _MAX_LINGERING:
             self._settle(self._lingering.popleft()[1])
@@ -152,7 +164,12 @@ class Tracker:
             return
         heard = member.last_event_at is not None and member.last_event_at >= placement.placed_at
         if not heard and any(claim.brought_new_blocks() for claim in claims):
-            member.unannounced_requests += 1
+            if not _hit_whole(placement):
+                member.unannounced_requests += 1
+            elif not placement.guessed:  # it held them from before we listened, so it had nothing to say
+                for claim in claims:
+                    if keys := claim.keys[: claim.prompt.exact_tokens // claim.shelf.block_size]:
+                        placement.cache.assume(keys)
         if self.is_silent(member):
             for claim in claims:
                 self._infer_on_gpu(placement, _SILENT, claim.prompt)
@@ -200,3 +217,12 @@ class Tracker:
 
     def _cache(self, endpoint: Endpoint, rank: int) -> Cache:
         return self.index.cache(endpoint, rank, endpoint.block_size or self._block_size)
+
+
+def _hit_whole(placement: Placement) -> bool:
+    """Whether the engine's counters show this request, and no miss beyond each prompt's last block."""
+    member, (hit, queried, prompts) = placement.member, placement.counters
+    hit, queried = member.hit_tokens - hit, member.queried_tokens - queried
+    tails = (member.placed_prompts - prompts) * placement.cache.block_size
+    least = sum(claim.prompt.exact_tokens for claim in placement.claims)
+    return hit > 0 and queried >= least and queried - hit <= tails

@@ -27,7 +27,9 @@ class _Parked:
 
 
 class Cache:
-    def __init__(self, holders: Holders, owner: Hashable, rank: int, block_size: int) -> None:
+    def __init__(
+        self, holders: Holders, owner: Hashable, rank: int, block_size: int, recent: RecentClaims
+    ) -> None:
         self.owner = owner
         self.rank = rank
         # The GPU's full-attention blocks. Its block size is a guess until the engine has announced one.
@@ -38,7 +40,7 @@ class Cache:
         self.announced = False
         self.requests = 0  # in flight on this rank
         self._holders = holders
-        self._recent = RecentClaims()
+        self.recent = recent
         self._watchers: dict[int, list[Claim]] = {}  # last key of a predicted hit -> requests under way
         self._restored: dict[int, array[int]] = {}  # key of a restored parent -> its assumed ancestors
         self._restored_blocks = 0
@@ -93,8 +95,8 @@ class Cache:
             self._resize(block_size)
 
     def claim(self, prompt: Prompt, cached_tokens: int, expect: bool) -> Claim:
-        claim = Claim(prompt, self.primary, cached_tokens, expect)
-        self._recent.add(claim)
+        claim = Claim(prompt, self.primary, cached_tokens, expect, self.rank)
+        self.recent.add(claim)
         return claim
 
     def watch(self, claim: Claim, key: int) -> None:
@@ -139,7 +141,7 @@ class Cache:
 
     def _derive(self, event: Stored) -> list[int] | None:
         if event.parent is None:
-            parent = None if event.identified else self._recent.root(event)
+            parent = None if event.identified else self.recent.root(event)
             if parent is None:
                 parent = root_key(event.adapter, event.salt)
         else:
@@ -165,7 +167,7 @@ class Cache:
 
     def _restore(self, event: Stored, parent_hash: int) -> int | None:
         """The engine holds a chain that we never saw stored. Find it in a prompt that we sent there."""
-        keys = self._recent.ancestors(event)
+        keys = self.recent.ancestors(event)
         if not keys:
             return None
         parent = keys.pop()
@@ -219,7 +221,7 @@ class Cache:
         self.primary.retire()
         self._restored, self._restored_blocks = {}, 0
         self.primary = self.shelves[0] = AnnouncedShelf(self._holders, GPU, block_size)
-        for claim in self._recent.expecting():
+        for claim in self.recent.expecting(self.rank):
             claim.place(self.primary, 0)
 
     def _remove(self, event: Removed) -> None:

@@ -1,4 +1,4 @@
-"""The prompts recently routed to one engine: what it is about to hold, and what explains its events."""
+"""The prompts recently routed to one endpoint: what it is about to hold, and what explains its events."""
 
 from bisect import bisect_left
 from collections import deque
@@ -16,8 +16,11 @@ _MIN_OVERLAP_TOKENS = 8
 class Claim:
     """One routed prompt. Its blocks are expected on `shelf` until confirmed or withdrawn."""
 
-    def __init__(self, prompt: Prompt, shelf: AnnouncedShelf, cached_tokens: int, expect: bool) -> None:
+    def __init__(
+        self, prompt: Prompt, shelf: AnnouncedShelf, cached_tokens: int, expect: bool, rank: int
+    ) -> None:
         self.prompt = prompt
+        self.rank = rank
         self.predicted_tokens = cached_tokens
         self.computed_from = cached_tokens  # the first token that was prefilled; a reply may correct it
         self.expecting = expect
@@ -57,6 +60,8 @@ class Claim:
 
 
 class RecentClaims:
+    """One for all the ranks behind a port, since we do not always know which of them will serve."""
+
     def __init__(self) -> None:
         self._claims: deque[Claim] = deque()
         self._tokens = 0
@@ -69,8 +74,8 @@ class RecentClaims:
         ):
             self._tokens -= self._claims.popleft().prompt.length
 
-    def expecting(self) -> list[Claim]:
-        return [claim for claim in self._claims if claim.expecting]
+    def expecting(self, rank: int) -> list[Claim]:
+        return [claim for claim in self._claims if claim.expecting and claim.rank == rank]
 
     def ancestors(self, event: Stored) -> list[int]:
         """The keys before the event's blocks, if a recent prompt contains its tokens; else nothing."""

@@ -8,6 +8,7 @@ from operator import itemgetter
 from typing import Any
 
 from picker.kv.cache import Cache
+from picker.kv.claims import RecentClaims
 from picker.kv.events import GPU, Event
 from picker.kv.holders import Holders, Run
 from picker.kv.keys import Prompt
@@ -75,7 +76,8 @@ class Index:
         """The cache of that engine, created with `block_size` as a first guess."""
         ranks = self.caches.setdefault(owner, {})
         if rank not in ranks:
-            ranks[rank] = Cache(self.holders, owner, rank, block_size)
+            recent = next((each.recent for each in ranks.values()), None) or RecentClaims()
+            ranks[rank] = Cache(self.holders, owner, rank, block_size, recent)
         return ranks[rank]
 
     def forget(self, owner: Hashable, rank: int | None = None) -> None:

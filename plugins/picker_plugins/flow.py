@@ -30,10 +30,9 @@ class Thresholds(Params, frozen=True):
         return max(e.waiting / self.queue_depth_threshold, e.kv_usage / self.kv_cache_util_threshold)
 
     def saturation(self, endpoints: Sequence[Endpoint]) -> float:
-        """A stale endpoint counts as full, unless all are: stale metrics alone never stop the pool."""
-        if not any(e.fresh for e in endpoints):
-            return 0.0
-        return sum(self.fullness(e) if e.fresh else 1.0 for e in endpoints) / len(endpoints)
+        """Upstream counts a stale endpoint as full. Here stale metrics alone never stop the pool."""
+        fullness = [self.fullness(e) for e in endpoints if e.fresh]
+        return sum(fullness) / len(fullness) if fullness else 0.0
 
 
 class UtilizationParams(Thresholds, frozen=True):

@@ -5,9 +5,11 @@ import signal
 import aiohttp
 import pytest
 
+from picker.adapters.replicas import Replicas, _Peer
 from picker.sim.chats import Chat, ChatPlan
 from tests.support import faults
 from tests.support.replicas import VALKEY, peers_become, replicas
+from tests.support.rig import A, B, disaggregated, ids
 from tests.support.stack import INSTANT, completion, until, words
 
 pytestmark = pytest.mark.skipif(not VALKEY, reason="neither valkey-server nor redis-server is installed")
@@ -62,3 +64,23 @@ async def test_reservations_are_shared_and_no_death_fails_a_request_elsewhere():
         await peers_become(survivors, 1)
         await all_served()
         assert not any("Traceback" in picker.log for picker in survivors)
+
+
+def test_a_prefill_pod_is_released_on_other_replicas_with_the_replys_headers():
+    ours, theirs = (disaggregated({A: "prefill", B: "decode"}) for _ in range(2))
+    sender, receiver, peer = (
+        Replicas(ours.router, "127.0.0.1:1", ""),
+        Replicas(theirs.router, "127.0.0.1:1", ""),
+        _Peer(0),
+    )
+    sender._post = lambda message: receiver._apply(peer, message)
+    ours.router.observers.append(sender)
+    ticket, seen = ours.submit(ids(99)), []
+    for step in (
+        lambda: None,
+        lambda: ours.router.responded(ticket, 200),
+        lambda: ours.router.release(ticket),
+    ):
+        step()
+        seen.append([theirs.endpoint(address).in_flight for address in (A, B)])
+    assert seen == [[1, 1], [0, 1], [0, 0]]

@@ -1,4 +1,7 @@
+import pytest
+
 from picker.api import Endpoint
+from picker.core.feed import MAX_FRAME_BYTES
 from tests.support.rig import A, B, C, Rig, frames, ids, removed, stored
 
 ONE, TWO = ids(33, 1), ids(33, 2)
@@ -82,3 +85,18 @@ def test_a_pod_that_is_removed_or_replaced_is_forgotten():
     rig.router.set_endpoints([Endpoint(A, pod="another"), Endpoint(C)])
     rig.router.set_endpoints([Endpoint(A, pod="another"), Endpoint(B), Endpoint(C)])
     assert [rig.cached(address, ONE) for address in (A, B, C)] == [0, 0, 32]
+
+
+@pytest.mark.parametrize("replays", [False, True])
+def test_a_frame_too_large_to_read_is_a_gap(replays):
+    rig = Rig()
+    rig.publish(A, stored(ONE))
+    feed, huge = rig.router.feed, frames(A, 1, [removed(ONE, padding=bytes(MAX_FRAME_BYTES))])
+    feed.start_replay = lambda stream: replays
+    feed.receive(huge)
+    rig.publish(A, stored(TWO), sequence=2)
+    if replays:
+        stream = feed.streams[rig.endpoint(A)][0]
+        feed.replayed(stream, 1, huge[2], first=True)
+        feed.replay_ended(stream)
+    assert (both(rig, A), feed.counts["gap"]) == ((0, 32), 1)

@@ -1,8 +1,11 @@
 """Tiers, expected blocks, inference and correction, as the router sees them."""
 
+import itertools
+
 import pytest
 
 from picker.api import Prompt
+from picker.core.ticket import Ending, Usage
 from picker.kv.keys import pack
 from tests.support.rig import CLEARED, A, B, Rig, blend, hashes, ids, removed, request, stored
 
@@ -237,3 +240,71 @@ def test_a_shared_store_pins_nothing():
     rig.serve(PROMPT, to=A)
     assert rig.scores(SCORER, request(PROMPT)) == [1, 1]
     assert {rig.serve(PROMPT) for _ in range(20)} == {A, B}
+
+
+def test_usage_without_cached_tokens_is_a_miss_only_where_that_api_has_reported_them():
+    rig = Rig()
+    rig.publish(A, stored(PROMPT))
+
+    def served(path, cached_tokens):
+        ticket = rig.submit(PROMPT, to=A, path=path)
+        rig.router.responded(ticket, 200)
+        rig.router.release(ticket, Ending(Usage(161, 1, cached_tokens)))
+        return ticket.prediction_error_tokens
+
+    assert (served("/v1/responses", 160), served("/v1/completions", None)) == (0, None)
+    assert (served("/v1/completions", 160), served("/v1/messages", None)) == (0, None)
+    assert rig.cached(A, PROMPT) == 160 and served("/v1/completions", None) == 160
+
+
+@pytest.mark.parametrize(("hit_tokens", "silent"), [(160, False), (0, True)])
+def test_a_pod_that_had_nothing_new_to_announce_is_not_silent(hit_tokens, silent):
+    rig = Rig()
+    for number in (1, 2, 3):
+        rig.serve(ids(161, number), to=A)
+        rig.scrape(A, queried_tokens=161 * number, hit_tokens=hit_tokens * number)
+        rig.advance(3)
+        assert rig.cached(A, ids(161, number)) == 160
+    assert rig.router.tracker.is_silent(rig.router.pool.members[A]) == silent
+
+
+def test_a_restarted_engine_is_not_blamed_for_its_forerunners_silence():
+    rig = Rig()
+    rig.scrape(A, started_at=1.0)
+    rig.serve(PROMPT, to=A)
+    rig.advance(3)
+    assert rig.router.tracker.is_silent(member := rig.router.pool.members[A])
+    rig.scrape(A, started_at=2.0)
+    assert not rig.router.tracker.is_silent(member)
+
+
+def two_ranks():
+    rig = Rig()
+    for address, rank in itertools.product((A, B), (0, 1)):
+        rig.publish(address, rank=rank)
+    rig.advance(1)
+    return rig
+
+
+def test_siblings_stay_together_where_the_pod_chooses_the_rank():
+    rig = two_ranks()
+    first, *others = (rig.submit(PROMPT + ids(9, n)).outcome for n in range(4))
+    assert not first.request_headers and {each.destinations[0] for each in others} == {first.destinations[0]}
+    assert len({each.request_headers["x-data-parallel-rank"] for each in others}) == 1
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_whichever_rank_serves_restores_its_chain_and_gets_the_follow_up(rank):
+    rig = two_ranks()
+    ticket = rig.submit(PROMPT, to=A)
+    rig.publish(A, stored(PROMPT, first=7), rank=rank)
+    rig.finish(ticket, cached_tokens=112)
+    assert (rig.cached(A, PROMPT), rig.match(A, PROMPT).rank) == (160, rank)
+
+
+def test_a_pod_of_several_ranks_that_falls_silent_keeps_its_affinity():
+    rig = two_ranks()
+    for number in range(4):
+        rig.serve(ids(161, number), to=A)
+        rig.advance(3)
+    assert rig.router.tracker.is_silent(rig.router.pool.members[A]) and rig.cached(A, ids(161, 3)) == 160

@@ -46,6 +46,7 @@ def test_requests_in_the_pods_own_queue_count_though_they_hold_no_kv():
     ticket = rig.submit(ids(100, 9), to=A)
     assert ticket.outcome is None
     rig.scrape(A, running=3, kv_usage=0.7, capacity_tokens=10_000)
+    rig.advance(0.05)
     assert ticket.outcome.destinations == [A]
 
 
@@ -55,6 +56,7 @@ def test_with_no_capacity_known_each_request_must_show_in_a_scrape_before_the_ne
     assert routed(tickets) == 1
     rig.router.first_token(tickets[0])
     rig.scrape(A, running=1, kv_usage=0.1)
+    rig.advance(0.05)
     assert routed(tickets) == 2
 
 

@@ -133,3 +133,16 @@ class Rig:
         ticket = self.submit(tokens, **fields)
         self.finish(ticket, status)
         return ticket.outcome.destinations[0]
+
+
+def disaggregated(roles):
+    """A rig that always prefills remotely. `roles` is address -> role."""
+    config = config_text(
+        *("prefill-filter", "decode-filter", "cost-scorer", "always-disagg-pd-decider"),
+        ("disagg-profile-handler", {"deciders": {"prefill": "always-disagg-pd-decider"}}),
+        schedulingProfiles=[
+            {"name": stage, "plugins": [{"pluginRef": f"{stage}-filter"}, {"pluginRef": "cost-scorer"}]}
+            for stage in ("prefill", "decode")
+        ],
+    )
+    return Rig(config, list(roles), labels={a: {"llm-d.ai/role": role} for a, role in roles.items()})
