@@ -22,7 +22,7 @@ _WINDOW = 20  # requests
 _GRACE_S = 2.0  # a pod may publish just before it is discovered, or miss one scrape
 _LEAVING_S = 60.0  # a pod that has left the pool still finishes its requests
 _WARM_UP_S = 600.0  # after joining mid-sequence, hits that we did not foresee are no drift
-_MIN_BREAKS = 6
+_MIN_BREAKS = 10  # a few fixed variants, such as personas, each look like a break once
 _KINDS = ("chat", "tools", "text")
 
 
@@ -44,7 +44,8 @@ class Doctor(Observer):
         if isinstance(notice, TokenCheck):
             self._checks.add(notice, now)
         elif isinstance(notice, PrefixBreak):
-            self._breaks.append((now, notice))
+            if all(notice.variant != found.variant for _, found in self._breaks):  # workers repeat each other
+                self._breaks.append((now, notice))
         elif isinstance(notice, TokenizerNews) and notice.problem:
             self._tokenizer_problems[notice.source] = notice.problem
         else:

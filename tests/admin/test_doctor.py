@@ -12,12 +12,14 @@ import zmq.asyncio
 from aiohttp import web
 
 from picker.adapters import tls
+from picker.admin.monitor import Monitor
 from picker.core.intake import PoolView
 from picker.prompt.body import Api, parse
+from picker.prompt.breaks import PrefixBreak
 from picker.sim.pods import Pod, PodConfig
 from tests.support import faults
 from tests.support.models import SMOL, local_model, model_folder
-from tests.support.rig import blend, config_text, frames, ids, stored
+from tests.support.rig import Rig, blend, config_text, frames, ids, stored
 from tests.support.stack import INSTANT, Picker, completion, fetch, pool, run_cli, until, words
 
 CHAT = "/v1/chat/completions"
@@ -253,3 +255,12 @@ async def test_prefix_breaker(field):
         )
         assert f"in {field} at about offset" in finding["message"]
         assert "SECRET" not in json.dumps([finding, await picker.get("/decisions")]) + picker.log
+
+
+def test_variants_that_several_workers_report_count_once():
+    doctor = Monitor(Rig().router, "pool").doctor
+    for variant in [*range(9)] * 4:
+        doctor.notice(PrefixBreak("prompt", 8, variant))
+    assert not doctor.report()["findings"]
+    doctor.notice(PrefixBreak("prompt", 8, 9))
+    assert [finding["code"] for finding in doctor.report()["findings"]] == ["prefix-breaker"]
