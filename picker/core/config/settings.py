@@ -1,5 +1,6 @@
 """Upstream plugin types that are settings here: they configure things that the picker has anyway."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta, field
@@ -18,6 +19,13 @@ class Nanoseconds(Duration):
     @classmethod
     def parse(cls, value: object) -> Self:
         return super().parse(f"{value}ns" if str(value).replace(".", "").isdigit() else value)
+
+
+def check_zmq_endpoint(text: str | None) -> None:
+    """Only the form: whether the host is ours shows when it is bound."""
+    found = re.fullmatch(r"tcp://[^\s/]+:(?:\*|([0-9]{1,5}))|(?:ipc|inproc)://.+", text or "")
+    if text and (not found or int(found[1] or 0) > 65535):
+        raise ValueError(f"{text!r} is not a ZMQ address to listen on, such as tcp://*:5557")
 
 
 class TokenProcessorConfig(Params, frozen=True):
@@ -41,6 +49,12 @@ class KvEventsConfig(Params, frozen=True):
     pod_discovery_config: PodDiscoveryConfig | None = None
     concurrency: Annotated[Any, no_effect("events are applied in order, by one loop")] = None
     engine_type: Annotated[Any, no_effect("vLLM's and SGLang's events are both understood")] = None
+
+    def __post_init__(self) -> None:
+        try:
+            check_zmq_endpoint(self.zmq_endpoint)
+        except ValueError as error:
+            raise ValueError(f"zmqEndpoint {error}") from None
 
 
 class Backend(Params, frozen=True):

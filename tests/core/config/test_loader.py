@@ -149,6 +149,21 @@ def test_a_mistake_names_the_file_the_field_and_the_remedy(content, message):
     assert str(raised.value).startswith("my.yaml: ") and message in str(raised.value)
 
 
+def with_zmq_endpoint(text):
+    return config_text(("precise-prefix-cache-producer", {"kvEventsConfig": {"zmqEndpoint": text}}))
+
+
+@pytest.mark.parametrize("text", ["*:5557", 5557, "tcp://*", "tcp://:1", "tcp://*:70000", "http://a:1"])
+def test_an_address_that_zmq_cannot_listen_on(text):
+    with pytest.raises(DocumentError, match=r"kvEventsConfig: zmqEndpoint .* such as tcp://\*:5557"):
+        build(with_zmq_endpoint(text))
+
+
+@pytest.mark.parametrize("text", ["", "tcp://*:5557", "tcp://[::]:1", "tcp://eth0:*", "ipc:///run/events"])
+def test_an_address_that_zmq_can_listen_on(text):
+    assert build(with_zmq_endpoint(text)).precise.kv_events_config.zmq_endpoint == text
+
+
 def test_a_reference_that_could_mean_two_plugins_is_an_error():
     two = "- {type: queue-scorer, name: a}\n- {type: queue-scorer, name: b}"
     with pytest.raises(DocumentError, match="no plugin is named 'queue-scorer'"):
