@@ -4,12 +4,13 @@ import contextlib
 import ipaddress
 import re
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import Field, fields
 from typing import Any
 
 from picker.api import Duration, Quantity
 from picker.cli import UsageError
+from picker.core.config.settings import check_zmq_endpoint
 from picker.core.documents import nearest
 from picker.core.options import IGNORED_FLAGS, Options
 from picker.core.pool import parse_address
@@ -40,7 +41,7 @@ _NAMES = {name.replace("-", ""): name for name in (*_FIELDS, *IGNORED_FLAGS, *_F
 
 def parse(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple[Options, list[str]]:
     """The options, and what is worth a note about flags that have no effect."""
-    options, ignored = Options(), {}
+    options, ignored, given = Options(), {}, set()
     for name in _FROM_ENVIRONMENT:
         # Kubernetes sets GRPC_PORT to a URL when a Service is called grpc.
         with contextlib.suppress(KeyError, UsageError):
@@ -73,10 +74,13 @@ def parse(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple[Opt
             ignored[name] = f"--{name} has no effect: {IGNORED_FLAGS[name][1]}"
         elif name not in _FIXED:
             _set(options, name, value)
+            given.add(name)
         elif value != _FIXED[name]:
             raise UsageError(f"--{name} can only be {_FIXED[name]}")
+    if options.endpoint_selector and "pool-name" not in given:
+        options.pool_name = ""  # releases that have a selector do not read $POOL_NAME
     _settle(options, environment)
-    return options, list(ignored.values())
+    return options, [*ignored.values(), *_overridden(options, given)]
 
 
 def describe() -> list[tuple[str, str, str]]:
@@ -154,6 +158,8 @@ def _settle(options: Options, environment: Mapping[str, str]) -> None:
     name = "endpoint"
     try:
         options.endpoint = tuple(dict.fromkeys(map(parse_address, options.endpoint)))
+        name = "kv-events-endpoint"
+        check_zmq_endpoint(options.kv_events_endpoint)
         name = "endpoint-target-ports"
         if not all(_number(port, 65535) for port in options.endpoint_target_ports):
             raise ValueError("0 is no port")
@@ -167,3 +173,31 @@ def _settle(options: Options, environment: Mapping[str, str]) -> None:
     options.pool_namespace = options.pool_namespace or environment.get("NAMESPACE") or "default"
     if options.endpoint_selector:  # as upstream: the Deployment's name, taken from the pod's
         options.pool_name = environment.get("POD_NAME", "").rsplit("-", 2)[0] or "default"
+
+
+def _overridden(options: Options, given: Collection[str]) -> Iterator[str]:
+    """A note for each flag that another one leaves idle, or whose value is not the one used."""
+    kubernetes = ("endpoint-selector", "endpoint-target-ports", "pool-group", "kubeconfig")
+    lease = ("ha-lease-duration", "ha-renew-deadline", "ha-retry-period")
+    idle = {
+        "beside --endpoint, which turns Kubernetes discovery off": options.endpoint and kubernetes,
+        "without --endpoint-selector": not options.endpoint_selector and ("endpoint-target-ports",),
+        "with --secure-serving=false": not options.secure_serving and ("cert-path",),
+        "without TLS from --cert-path": not (options.secure_serving and options.cert_path)
+        and ("enable-cert-reload",),
+        "without --gateway-port": options.gateway_port is None and ("gateway-reply-bodies",),
+        "without --ha-enable-leader-election": not options.ha_enable_leader_election and lease,
+    }
+    for why, names in idle.items():
+        for name in names or ():
+            if name in given and getattr(options, _FIELDS[name].name):
+                yield f"--{name} has no effect {why}"
+    if options.endpoint and "pool-name" in given:
+        yield "--endpoint turns Kubernetes discovery off: --pool-name names the pool for metrics and replicas"
+    if options.max_buffered_size < options.max_body_size:
+        yield "--max-buffered-size is raised to --max-body-size, so that the largest body fits"
+    if options.refresh_metrics_interval < Options.refresh_metrics_interval:
+        yield f"--refresh-metrics-interval is raised to {_shown(_FIELDS['refresh-metrics-interval'])}"
+    for name in sorted(given):
+        if name.endswith("-metric") and not getattr(options, _FIELDS[name].name):
+            yield f"an empty --{name} keeps the default; core-metrics-extractor can turn a metric off"

@@ -6,8 +6,10 @@ import os
 import sys
 from collections.abc import Sequence
 
+from picker.api import Need
 from picker.cli import UsageError, flags
 from picker.core.config import loader
+from picker.core.config.settings import PreciseProducer, TokenProducer
 from picker.core.options import Options
 
 log = logging.getLogger("picker")
@@ -21,6 +23,7 @@ def main(arguments: Sequence[str]) -> int:
         return 0
     options, notes = flags.parse(arguments, os.environ)
     config = _load_config(options)
+    notes += idle_under(config, options)
 
     # gRPC reads these as it is imported. We never fork, and its own log lines would break up JSON logs.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
@@ -46,6 +49,20 @@ def _load_config(options: Options) -> loader.Config:
     if options.config_text:
         return loader.load(options.config_text, "--config-text", environment=os.environ)
     return loader.load_recommended(os.environ)
+
+
+def idle_under(config: loader.Config, options: Options) -> list[str]:
+    """A note for each flag that this config leaves with no effect."""
+    plugins = [entry.plugin for entry in config.entries.values() if entry.plugin]
+    if config.setting(PreciseProducer) or any(Need.EVENTS in plugin.needs for plugin in plugins):
+        return []
+    notes = []
+    if options.kv_events_endpoint:
+        notes.append("--kv-events-endpoint has no effect: the config has no precise prefix index")
+    producer = config.setting(TokenProducer) or TokenProducer()
+    if options.chat_template and not (options.tokenizer or producer.model_name):
+        notes.append("--chat-template has no effect: the config needs no tokenizer, and none is named")
+    return notes
 
 
 def _default_encoder() -> str:

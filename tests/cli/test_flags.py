@@ -2,7 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from picker.cli import UsageError, flags
+from picker.cli import UsageError, flags, serve
+from picker.core.config import loader
+from tests.support.rig import config_text
 
 
 def parse(line, **environment):
@@ -30,10 +32,45 @@ def test_flags_that_mean_nothing_here_get_a_note_each():
     assert len(notes) == 3 and options.ha_enable_leader_election
 
 
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--max-buffered-size=1Mi", "--max-buffered-size is raised to --max-body-size"),
+        ("--refresh-metrics-interval=10ms", "raised to 50ms"),
+        ("--enable-cert-reload", "without TLS from --cert-path"),
+        ("--cert-path=a --secure-serving=false", "--cert-path has no effect"),
+        ("--pool-name=a --endpoint=10.0.0.1:1", "turns Kubernetes discovery off"),
+        ("--kubeconfig=a --endpoint=10.0.0.1:1", "--kubeconfig has no effect"),
+        ("--endpoint-target-ports=1", "without --endpoint-selector"),
+        ("--gateway-reply-bodies", "without --gateway-port"),
+        ("--ha-lease-duration=20s", "without --ha-enable-leader-election"),
+        ("--lora-info-metric=", "keeps the default"),
+    ],
+)
+def test_a_flag_that_is_overridden_gets_a_note(line, message):
+    (note,) = parse(line)[1]
+    assert message in note
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["--enable-cert-reload --cert-path=a", "--enable-cert-reload=false", "--max-buffered-size=64Mi"],
+)
+def test_flags_that_work_get_none(line):
+    assert not parse(line)[1]
+
+
+def test_a_flag_that_the_config_leaves_idle_gets_a_note():
+    options, _ = parse("--kv-events-endpoint=tcp://*:1 --chat-template=a")
+    assert len(serve.idle_under(loader.load(config_text("queue-scorer")), options)) == 2
+    assert not serve.idle_under(loader.load_recommended(), options)
+
+
 def test_the_environment():
     options, _ = parse(
         "--endpoint-selector app=a --endpoint-target-ports 1,2",
         NAMESPACE="ns",
+        POOL_NAME="other",
         POD_NAME="my-epp-5d8-x7",
         GRPC_PORT="tcp://10.0.0.1:1",
         METRICS_PORT="7",
@@ -62,6 +99,7 @@ def test_config_text_may_start_like_a_flag():
         ("--endpoint vllm:8000", "'vllm' is not an IP address"),
         ("--endpoint 10.0.0.1", "is not IP:PORT"),
         ("--objective batch", "NAME=PRIORITY"),
+        ("--kv-events-endpoint 5557", "--kv-events-endpoint: '5557' is not a ZMQ address"),
         ("--workers 0", "must be above 0"),
         ("--config-file a --config-text b", "not both"),
         ("--endpoint-selector a=b", "needs --endpoint-target-ports"),
