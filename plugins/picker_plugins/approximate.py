@@ -7,14 +7,15 @@ from typing import Annotated
 
 from picker.api import Context, Decision, Endpoint, Match, Meta, Params, PrefixProducer, Prompt, Request
 
-_MIN_BLOCK_TOKENS = 64
-
 
 class ApproximateParams(Params, frozen=True):
     auto_tune: Annotated[bool, Meta(description="Take block size and capacity from the pods' metrics.")] = (
         True
     )
-    block_size_tokens: Annotated[int, Meta(gt=0, le=1 << 20, description="Raised to at least 64.")] = 16
+    block_size_tokens: Annotated[int, Meta(gt=0, le=1 << 20, description="Where not tuned.")] = 16
+    min_block_size_tokens: Annotated[
+        int, Meta(gt=0, le=1 << 20, description="A smaller block size, given or tuned, is raised to this.")
+    ] = 64
     max_prefix_tokens_to_match: Annotated[int, Meta(ge=0, description="0 applies the next limit.")] = 131_072
     max_prefix_blocks_to_match: Annotated[int, Meta(ge=0, description="0 is no limit.")] = 2048
     lru_capacity_per_server: Annotated[int, Meta(gt=0, description="In blocks, where not tuned.")] = 31_250
@@ -26,11 +27,11 @@ class ApproximatePrefixProducer(PrefixProducer[ApproximateParams]):
     def __init__(self, name: str, params: ApproximateParams, context: Context) -> None:
         super().__init__(name, params, context)
         self._held: dict[Endpoint, OrderedDict[int, None]] = {}
-        self._block_size = max(params.block_size_tokens, _MIN_BLOCK_TOKENS)
+        self._block_size = max(params.block_size_tokens, params.min_block_size_tokens)
 
     def match(self, request: Request, endpoints: Sequence[Endpoint]) -> dict[Endpoint, Match]:
         if self.params.auto_tune and (tuned := next((e.block_size for e in endpoints if e.block_size), 0)):
-            self._block_size = max(tuned, _MIN_BLOCK_TOKENS)
+            self._block_size = max(tuned, self.params.min_block_size_tokens)
         size = self._block_size
         chains = [self._keys(prompt) for prompt in request.prompts if request.reads_cache]
         matches = {}
@@ -61,12 +62,13 @@ class ApproximatePrefixProducer(PrefixProducer[ApproximateParams]):
         if prompt.variants:
             return []  # embeddings are known only by the digests in events
         size, params = self._block_size, self.params
+        limit = -(-params.max_prefix_tokens_to_match // size) or params.max_prefix_blocks_to_match
+        if 0 < limit * size < prompt.length:  # hash no more than is matched: blocks may be tiny
+            prompt = Prompt(prompt.tokens[: limit * size * 4], prompt.root)
         keys = prompt.keys(size).tolist()
         if tail := prompt.tokens[len(keys) * size * 4 :]:  # upstream counts the last, partial block
             keys.append(hash((keys[-1] if keys else prompt.root, tail)))
-        return keys[
-            : -(-params.max_prefix_tokens_to_match // size) or params.max_prefix_blocks_to_match or None
-        ]
+        return keys
 
 
 def _held_blocks(keys: list[int], held: Container[int]) -> int:

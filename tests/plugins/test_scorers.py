@@ -79,6 +79,14 @@ def test_the_approximate_index_counts_a_partial_block_and_evicts_tails():
     assert rig.scores("prefix-cache-scorer", request(prompt)) == [0, 0.5, 0]
 
 
+@pytest.mark.parametrize("size", [{"hashBlockSize": 64}, {"blockSize": 64}, {"blockSizeTokens": 16}])
+def test_the_old_scorer_keeps_its_small_blocks_and_matches_256(size):
+    rig = rig_of(("prefix-cache-scorer", size))
+    rig.serve(ids(5000), to=B)
+    assert rig.scores("prefix-cache-scorer", request([*ids(50), 1])) == [0, 0.75, 0]
+    assert rig.scores("prefix-cache-scorer", request(ids(256 * 16) + ids(900, 1))) == [0, 1, 0]
+
+
 def test_cold_prompts_go_round_and_a_hit_is_left_to_others():
     rig = rig_of(PRECISE, "no-hit-lru-scorer")
     assert [rig.serve(ids(40, seed)) for seed in range(4)] == [A, B, C, A]

@@ -177,17 +177,32 @@ class _Translator:
             return
         self.drop(plugin, _PRECISE_FIELDS, "the mode is not cache_tracking")
         own = _take_all(plugin.parameters, _APPROXIMATE_FIELDS)
-        for name, characters in _take_all(plugin.parameters, ("hashBlockSize", "blockSize")).items():
-            characters = convert(characters, int, f"{plugin.path}.parameters.{name}", self.report)
-            own.setdefault("blockSizeTokens", max(characters // 4, 1))
+        sizes = _take_all(plugin.parameters, ("blockSize", "hashBlockSize"))
         named = any(str(key).lower() == "prefixmatchinfoproducername" for key in plugin.parameters)
         has_producer = {PRECISE, APPROXIMATE, "precise-prefix-cache-scorer"} & set(self.written.values())
-        if own and (named or (has_producer and mode is None)):
-            self.report.note(f"{plugin.path}.parameters", f"{', '.join(own)}: no effect beside a producer")
-        elif (own or mode) and not named:
+        if (own or sizes) and (named or (has_producer and mode is None)):
+            names = ", ".join(own | sizes)
+            self.report.note(f"{plugin.path}.parameters", f"{names}: no effect beside a producer")
+        elif (own or sizes or mode) and not named:
+            self.old_block_size(plugin, sizes, own)
             if "maxPrefixBlocksToMatch" in own:
                 own["maxPrefixTokensToMatch"] = 0
             plugin.parameters["prefixMatchInfoProducerName"] = self.add(APPROXIMATE, own, plugin.path)
+
+    def old_block_size(self, plugin: Declared, sizes: dict[str, Any], own: dict[str, Any]) -> None:
+        """The scorer's own index took any size, in characters, and matched 256 blocks."""
+        if list(sizes) == ["hashBlockSize"]:
+            own.setdefault("autoTune", False)  # no release had both
+        for name, value in sizes.items():
+            path = f"{plugin.path}.parameters.{name}"
+            characters = convert(value, int, path, self.report)
+            tokens = -(-characters // 4) if characters > 0 else 16
+            if characters % 4 and "blockSizeTokens" not in own:
+                self.report.note(path, f"is read as {tokens * 4} characters: four make a token")
+            self.move(tokens, path, own, "blockSizeTokens")
+        if "blockSizeTokens" in own:
+            own["minBlockSizeTokens"] = 1
+            own.setdefault("maxPrefixBlocksToMatch", 256)
 
     def approximate_producer(self, plugin: Declared) -> None:
         size = _take(plugin.parameters, "blockSize")
