@@ -9,9 +9,14 @@ import msgspec
 def with_model(body: bytes, model: str) -> bytes:
     """The same JSON object with another `model`. Every other value keeps its bytes."""
     try:
-        fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
-    except ValueError:
-        return json.dumps({**json.loads(body), "model": model}).encode()
+        try:
+            fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+        except ValueError:
+            return json.dumps({**json.loads(body), "model": model}).encode()
+    except RecursionError:
+        # It was first read with more stack to spare. Of two fields with one name, engines take the last.
+        text = body.decode(json.detect_encoding(body), "surrogatepass").rstrip().removesuffix("}")
+        return f'{text},"model":{json.dumps(model)}}}'.encode(errors="surrogatepass")
     return msgspec.json.encode({**fields, "model": model})
 
 

@@ -106,7 +106,7 @@ def parse(api: Api, raw: bytes) -> Parsed:
         return parsed
     try:
         parsed.inputs = _inputs(api, body)
-    except (LookupError, TypeError, AttributeError, ValueError):
+    except (LookupError, TypeError, AttributeError, ValueError, RecursionError):
         parsed.inputs = []
     if not 0 < len(parsed.inputs) <= MAX_PROMPTS:
         parsed.inputs, parsed.problem = [], "unreadable"

@@ -1,3 +1,7 @@
+import json
+
+import pytest
+
 from picker.extproc.rewrite import ReverseRewrite, with_model
 
 
@@ -6,6 +10,14 @@ def test_only_the_model_changes():
         with_model(b'{"t":1.10, "model":"a","x":{"model":"a"}}', "b")
         == b'{"t":1.10,"model":"b","x":{"model":"a"}}'
     )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_body_of_any_depth_gets_the_model(encoding):
+    for depth in (*range(900, 1101), 100_000):
+        body = f'{{"model":"a","x":{"[" * depth}{"]" * depth}}}\n'
+        rewritten = with_model(body.encode(encoding), "b").replace(b"[", b"", depth - 1)
+        assert json.loads(rewritten.replace(b"]", b"", depth - 1)) == {"model": "b", "x": []}
 
 
 def test_the_name_comes_back_however_the_reply_is_split():

@@ -1,12 +1,13 @@
 """Request kinds that the recordings do not cover."""
 
+import contextlib
 import json
 
 import pytest
 
 from picker.core.intake import PoolView
 from picker.kv.keys import pack
-from picker.prompt.body import api_of, parse
+from picker.prompt.body import BadRequestError, api_of, parse
 from picker.prompt.prepare import NotLocalError
 from tests.support.models import SMOL, local_model
 from tests.support.stack import words
@@ -127,3 +128,27 @@ def test_a_template_that_we_will_not_or_cannot_run_falls_to_the_engine(template,
 def test_a_prompt_never_prints_its_tokens_or_salt(smol):
     shown = repr(preparation("/v1/completions", prompt=[31337], cache_salt="tenant").local(smol))
     assert "31337" not in shown and "tenant" not in shown
+
+
+TOOL_USE = {"type": "tool_use", "id": "a", "name": "b", "input": "DEEP"}
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/messages", {"messages": [{"role": "assistant", "content": [TOOL_USE]}]}),
+        ("/v1/responses", {"input": [{"type": "reasoning", "summary": "DEEP"}]}),
+        (CHAT, {"messages": [USER], "tools": [{"function": {"parameters": "DEEP"}}]}),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": "DEEP"}]}]}),
+        ("/v1/completions", {"prompt": "DEEP"}),
+        ("/v1/embeddings", {"input": "DEEP"}),
+        ("/inference/v1/generate", {"token_ids": "DEEP"}),
+    ],
+)
+def test_a_body_near_the_recursion_limit_is_routed_or_refused(path, body):
+    model = local_model(SMOL, SHOWS_ALL)
+    for depth in range(900, 1101):
+        raw = json.dumps(body).replace('"DEEP"', "[" * depth + "]" * depth).encode()
+        with contextlib.suppress(BadRequestError, NotLocalError):
+            each = PoolView().preparation(parse(api_of(path), raw), len(raw), "")
+            assert each.estimate(None).body_bytes == each.local(model).body_bytes == len(raw)
