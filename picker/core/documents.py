@@ -52,10 +52,15 @@ def read_documents(content: bytes | str) -> list[Any]:
     return [document for document in documents if document is not None]
 
 
+def encoding_of(head: bytes) -> str:
+    """From a file's first bytes."""
+    wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell redirects
+    return "utf-16" if wide else "utf-8-sig"
+
+
 def _decode(content: bytes) -> str:
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell redirects
     try:
-        return content.decode("utf-16" if wide else "utf-8-sig")
+        return content.decode(encoding_of(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise DocumentError(f"line {line}: not UTF-8; save the file as UTF-8") from None

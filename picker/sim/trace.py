@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from io import TextIOWrapper
 from itertools import count
 from math import isfinite
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from picker.core.documents import DocumentError
+from picker.core.documents import DocumentError, encoding_of
 from picker.sim.workloads import Arrival, Workload, timeline
 
 _CACHE_TOKENS = 1_024_000  # about what a 7B model leaves free on an 80 GB GPU
@@ -44,7 +45,7 @@ def read_trace(path: Path | str, speedup: float = 1.0, block_size: int = 512) ->
 def _arrivals(path: Path, block_size: int) -> Iterator[Arrival]:
     next_token = count(1).__next__
     tokens: defaultdict[int, int] = defaultdict(next_token)  # ids can be of any size; tokens cannot
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
+    with path.open("rb") as raw, TextIOWrapper(raw, encoding_of(raw.peek(2)), errors="replace") as file:
         for number, text in enumerate(file, 1):
             if not text.strip():
                 continue
@@ -61,6 +62,8 @@ def _arrivals(path: Path, block_size: int) -> Iterator[Arrival]:
 
 
 def _parse(text: str, block_size: int) -> _Line:
+    if "\0" in text or text.startswith("\x1f"):  # UTF-16 without a BOM, an archive, or gzip's first byte
+        raise ValueError("not UTF-8 text; unpack the file, or save it as UTF-8")
     line = _decode(text)
     if not isfinite(line.timestamp):
         raise ValueError(f"the timestamp is {line.timestamp}")

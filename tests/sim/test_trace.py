@@ -12,14 +12,15 @@ def line(**changes):
     return json.dumps({"timestamp": 0, "input_length": 600, "output_length": 5, "hash_ids": [0, 1]} | changes)
 
 
-def test_an_untidy_trace_is_read(tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_an_untidy_trace_is_read(tmp_path, encoding):
     lines = [
         line(timestamp="9000", input_length="1024", output_length=0, hash_ids=["-7", 2**70], user="a"),
         "  ",
         line(timestamp=5000.0, input_length=1100, hash_ids=[-7, 2**70 + 2**64, 3]),
     ]
     path = tmp_path / "trace.jsonl"
-    path.write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    path.write_bytes(("\ufeff" + "\r\n".join(lines)).encode(encoding))
     first, second = read_trace(path, speedup=2).arrivals
     assert (first.time_s, first.prompt_tokens, first.output_tokens) == (0, 1100, 5)
     assert (second.time_s, second.prompt_tokens, second.output_tokens) == (2, 1024, 1)
@@ -54,9 +55,10 @@ def test_a_missing_empty_or_binary_file_is_named(tmp_path):
     path.write_text("\n")
     with pytest.raises(TraceError, match="no requests"):
         read_trace(path)
-    path.write_bytes(b"\x1f\x8b\x08\xff")
-    with pytest.raises(TraceError, match="line 1"):
-        read_trace(path)
+    for content in (b"\x1f\x8b\x08\xff", line().encode("utf-16-le")):
+        path.write_bytes(content)
+        with pytest.raises(TraceError, match="line 1: not UTF-8 text"):
+            read_trace(path)
 
 
 @pytest.mark.skipif(not MOONCAKE.exists(), reason="the Mooncake trace is not part of this repository")
