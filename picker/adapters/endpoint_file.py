@@ -22,8 +22,8 @@ class _Entry(Params, frozen=True):
     labels: dict[str, str] = {}
 
 
-def parse_endpoints(content: bytes, source: str) -> tuple[list[Endpoint], list[str]]:
-    """The good entries, and a warning for each bad one."""
+def parse_endpoints(content: bytes, source: str) -> tuple[list[Endpoint], list[str], bool]:
+    """The good entries, a warning for each bad one, and whether the last one is bad."""
     report, entries = Report(source), list[Any]()
     try:
         documents = read_documents(content)
@@ -38,8 +38,9 @@ def parse_endpoints(content: bytes, source: str) -> tuple[list[Endpoint], list[s
             report.fail("endpoints", f"expected a list{hint}")
         entries += document["endpoints"]
     endpoints: dict[str, Endpoint] = {}
+    broken_tail = False
     for position, raw in enumerate(entries):
-        path = f"endpoints[{position}]"
+        path, broken_tail = f"endpoints[{position}]", True
         try:
             entry = convert(raw, _Entry, path, report, strict=False)
             address = parse_address(join_address(entry.address.strip().strip("[]"), entry.port))
@@ -48,14 +49,14 @@ def parse_endpoints(content: bytes, source: str) -> tuple[list[Endpoint], list[s
         except ValueError as error:
             report.warn(path, f"{error}; skipped")
         else:
-            if address in endpoints:
+            if broken_tail := address in endpoints:
                 report.warn(path, f"{address} is listed twice; skipped")
             endpoints.setdefault(
                 address, Endpoint(address, entry.name, entry.namespace, entry.labels, entry.name)
             )
     if entries and not endpoints:
         raise DocumentError(f"no entry is usable: {report.warnings[0]}")
-    return list(endpoints.values()), report.warnings
+    return list(endpoints.values()), report.warnings, broken_tail
 
 
 class EndpointFile:
@@ -93,14 +94,13 @@ class EndpointFile:
 
     def _use(self, content: bytes, reloading: bool) -> None:
         before = self._content
-        endpoints, warnings = parse_endpoints(content, self._path)
+        endpoints, warnings, broken_tail = parse_endpoints(content, self._path)
         addresses = {endpoint.address for endpoint in endpoints}
         # YAML that is cut short often still parses: to a broken last entry, or one with half its port.
         cut_mid_line = before.startswith(content) and len(before[len(content) - 1 :][:2].strip()) == 2
-        last_entry = f"endpoints[{len(endpoints) + len(warnings) - 1}]"
-        broken_tail = bool(warnings) and last_entry in warnings[-1] and "missing" in warnings[-1]
         if reloading and self._addresses - addresses and (cut_mid_line or broken_tail):
-            raise DocumentError(f"{self._path} looks half written")
+            cause = f" ({warnings[-1].removesuffix('; skipped')})" if broken_tail else ""
+            raise DocumentError(f"{self._path} looks half written{cause}")
         for warning in warnings:
             log.warning("%s", warning)
         self._content, self._addresses = content, addresses

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from picker.adapters.endpoint_file import parse_endpoints
+from picker.adapters.endpoint_file import EndpointFile, parse_endpoints
 from picker.core.documents import DocumentError
 from tests.support.rig import config_text
 from tests.support.stack import Picker, completion, running_pods, until
@@ -37,13 +37,13 @@ AS_JSON = {
     ],
 )
 def test_the_way_a_file_was_saved_makes_no_difference(content):
-    endpoints, warnings = parse_endpoints(content, "pods.yaml")
+    endpoints, warnings, _ = parse_endpoints(content, "pods.yaml")
     assert [(e.address, e.labels) for e in endpoints] == [("10.0.0.1:8000", {"zone": "1"}), ("[::1]:81", {})]
     assert not warnings
 
 
 def test_a_bad_entry_is_skipped_and_named():
-    endpoints, warnings = parse_endpoints(
+    endpoints, warnings, _ = parse_endpoints(
         (GOOD + "- {address: vllm.local, port: 1}\n- {address: 1.2.3.4}").encode(), "f"
     )
     assert len(endpoints) == 2
@@ -57,6 +57,31 @@ def test_a_bad_entry_is_skipped_and_named():
 def test_a_bad_file_names_the_cause(content, cause):
     with pytest.raises(DocumentError, match=cause):
         parse_endpoints(content, "pods.yaml")
+
+
+@pytest.mark.parametrize(
+    ("tail", "kept"),
+    [
+        ("- {port: 1, address: 127.0.}", 2),
+        ("- nam", 2),
+        ("- ", 2),
+        ("- address: 10.0.0.4\n  port:", 2),
+        ("- {address: 10.0.0.3, port: 80}", 2),
+        ("- {adress: 10.0.0.4, nme: a}", 2),
+        ("- nam\n- {address: 10.0.0.4, port: 1, zone: a}", 0),
+    ],
+)
+async def test_a_reload_whose_last_entry_is_bad_removes_no_pod(tmp_path, caplog, monkeypatch, tail, kept):
+    monkeypatch.setattr("picker.adapters.endpoint_file._POLL_S", 0.001)
+    path, sets = tmp_path / "pods.yaml", []
+    path.write_text(GOOD)
+    file = EndpointFile(str(path), lambda endpoints: sets.append({e.address for e in endpoints}))
+    file.load()
+    path.write_text("endpoints:\n- {address: 10.0.0.3, port: 80}\n" + tail)
+    watching = asyncio.create_task(file.watch())
+    await until(lambda: len(sets) > 1 or "half written" in caplog.text)
+    watching.cancel()
+    assert len(sets[0] & sets[-1]) == kept
 
 
 async def test_reloading_keeps_the_old_set_while_a_file_is_half_written(tmp_path):
