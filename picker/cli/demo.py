@@ -11,6 +11,8 @@ import sys
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 
+import msgspec
+
 from picker.adapters.envoy import find_envoy
 from picker.adapters.sockets import StartupError, free_port
 from picker.api import Duration
@@ -18,6 +20,7 @@ from picker.app import App
 from picker.cli import UsageError
 from picker.cli.client import print_table
 from picker.core.config import loader
+from picker.core.config.settings import KvEventsConfig, PreciseProducer
 from picker.core.options import Options
 from picker.sim.chats import ChatPlan, Turn, hit_rate, run_chats
 from picker.sim.pods import Pod, PodConfig
@@ -69,6 +72,11 @@ async def _demo(stay: bool) -> None:
 async def running_pool(config: loader.Config) -> AsyncIterator[App]:
     """Fresh pods, a picker and Envoy, all on free loopback ports."""
     events = f"tcp://127.0.0.1:{free_port()}"
+    for entry in config.entries.values():
+        if isinstance(entry.params, PreciseProducer):
+            # The pods dial us. Dialling them would reach whatever else has vLLM's port on this machine.
+            listening = KvEventsConfig(events, discover_pods=False)
+            entry.params = msgspec.structs.replace(entry.params, kv_events_config=listening)
     async with contextlib.AsyncExitStack() as stack:
         pods = [
             await stack.enter_async_context(Pod(PodConfig(events=events, cache_tokens=65_536)))
@@ -83,7 +91,6 @@ async def running_pool(config: loader.Config) -> AsyncIterator[App]:
             admin_port=0,
             gateway_port=0,
             gateway_reply_bodies=True,
-            kv_events_endpoint=events,
             secure_serving=False,
             drain_timeout=Duration(0),
         )
