@@ -97,6 +97,11 @@ static_resources:
       connect_timeout: 2s
       circuit_breakers:
         thresholds: [{max_connections: 40000, max_pending_requests: 40000, max_requests: 40000}]
+      typed_extension_protocol_options:
+        envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+          "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+          common_http_protocol_options: {idle_timeout: 4s}  # as above
+          explicit_http_config: {http_protocol_options: {}}
       load_assignment:
         cluster_name: fallback
         endpoints:
