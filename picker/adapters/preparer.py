@@ -12,9 +12,9 @@ from picker.adapters.engine_tokens import EngineTokens, RenderService
 from picker.adapters.local_tokens import LocalTokens, TokenizerOptions
 from picker.adapters.pod_client import PodAccess, PodClient, PodError
 from picker.adapters.tasks import Tasks
-from picker.core.intake import PoolView
+from picker.core.intake import PoolView, requested_api
 from picker.core.notices import Notice, TokenizerNews
-from picker.prompt.body import Api, Parsed, api_of, parse
+from picker.prompt.body import Api, Parsed, parse
 from picker.prompt.breaks import BreakFinder
 from picker.prompt.prepare import UNREADABLE, NotLocalError, Preparation, Prepared, TokenSource
 
@@ -90,8 +90,7 @@ class Preparer:
                 self._notify(found)
 
     async def _parse(self, headers: Mapping[str, str], body: bytes | None) -> Parsed:
-        path = headers.get(":path") or headers.get("x-original-path") or headers.get("x-forwarded-path")
-        api = api_of(path or "/v1/completions")
+        api = requested_api(headers)
         api = api if api in self._options.apis else Api.OTHER
         if body is None:
             return Parsed(api, problem="body-not-sent")

@@ -2,18 +2,25 @@
 
 from collections import deque
 
+from picker.core.intake import requested_api
 from picker.core.router import Router
 from picker.core.ticket import Observer, Ticket
+from picker.prompt.body import Api
 
 # In the order in which a prompt meets them, from its first token.
 CAUSES = ("hit", "routed_away", "evicted", "never_seen", "degraded")
 BUCKET_S = 5.0
 _BUCKETS = 120
+_LOAD_ONLY = (
+    "This config has no prefix-cache plugin, so the picker cannot see hits and counts every prompt token as "
+    "degraded. That is no fault. To route by cache, add precise-prefix-cache-producer and cost-scorer."
+)
 
 
 class Causes(Observer):
     def __init__(self, router: Router) -> None:
         self._router = router
+        self.note = None if router.chain.precise or router.chain.producers else _LOAD_ONLY
         self.totals = dict.fromkeys(CAUSES, 0)
         self._history: deque[tuple[int, dict[str, int]]] = deque(maxlen=_BUCKETS)
 
@@ -21,10 +28,12 @@ class Causes(Observer):
         if ticket.booking is None:
             return
         request, booking = ticket.request, ticket.prefill_booking or ticket.booking
+        if not request.prompts and requested_api(request.headers) is Api.OTHER:
+            return  # such as /tokenize, which fills no cache
         length = request.prompt_tokens
         hit = request.match(booking.member.endpoint).tokens
         anywhere = once = max(ticket.best_match.tokens, hit)
-        degraded = bool(request.degraded) or not request.prompts
+        degraded = bool(request.degraded or self.note) or not request.prompts
         if not degraded and booking.placement and request.reads_cache:
             size, holders = booking.placement.cache.block_size, self._router.tracker.index.holders
             claims = booking.placement.claims

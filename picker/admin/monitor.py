@@ -45,6 +45,7 @@ class Monitor(Collector):
             "queued": len(router.queue),
             "index_entries": len(router.tracker.index),
             "prompt_tokens": self.causes.totals,
+            "prompt_tokens_note": self.causes.note,
             **{name: read() for name, read in self.extras.items()},
         }
 

@@ -8,7 +8,7 @@ from random import Random
 
 from picker.api import Request
 from picker.core.router import Router
-from picker.prompt.body import Parsed
+from picker.prompt.body import Api, Parsed, api_of
 from picker.prompt.prepare import Preparation, Prepared
 
 
@@ -61,6 +61,11 @@ class PoolView:
         unlisted = bool(self.models) and target_model not in self.models
         is_adapter = unlisted or target_model in self.adapters
         return Preparation(parsed, body_bytes, target_model, is_adapter, self.block_sizes)
+
+
+def requested_api(headers: Mapping[str, str]) -> Api:
+    path = headers.get(":path") or headers.get("x-original-path") or headers.get("x-forwarded-path")
+    return api_of(path or "/v1/completions")
 
 
 def make_request(

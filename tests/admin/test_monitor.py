@@ -1,10 +1,12 @@
 import json
 import re
 
+import pytest
 import yaml
 from prometheus_client import generate_latest
 
 from picker.admin.monitor import Monitor
+from picker.api import Request
 from tests.support.models import ROOT
 from tests.support.rig import A, B, Rig, config_text, ids, removed, request, stored
 from tests.support.stack import completion, pool, until, words
@@ -80,3 +82,14 @@ def test_every_prompt_token_has_one_cause():
     assert totals == {"hit": 32, "routed_away": 48, "evicted": 64, "never_seen": 26, "degraded": 0}
     rig.router.submit(request(ids(50, 1), degraded="no-tokenizer"))
     assert totals["degraded"] == 50 and sum(totals.values()) == 220
+
+
+@pytest.mark.parametrize("config", [None, config_text("queue-scorer")], ids=["by-cache", "load-only"])
+def test_only_inference_is_counted_and_a_load_only_config_is_explained(config):
+    rig = Rig(config)
+    monitor = Monitor(rig.router, "pool")
+    for path in ("/tokenize", "/v1/chat/completions/render", "/v1/completions"):
+        rig.router.submit(Request(headers={":path": path}, prompt_tokens=50))
+    status = monitor.status()
+    assert status["prompt_tokens"]["degraded"] == sum(status["prompt_tokens"].values()) == 50
+    assert ("no prefix-cache plugin" in (status["prompt_tokens_note"] or "")) == bool(config)
