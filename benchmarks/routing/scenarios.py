@@ -18,6 +18,7 @@ class Scenario(Struct, frozen=True):
     speedup: float
     prefill_tokens_per_s: tuple[int, ...] = ()  # dealt to the pods in turn; empty is the default engine
     late_pods: int = 0  # these join, cold, when half of the requests have arrived
+    length: int = 1  # a generated workload runs this many times as long
 
     @property
     def needs_trace(self) -> bool:
@@ -25,7 +26,7 @@ class Scenario(Struct, frozen=True):
 
     def traffic(self, seed: int, trace: Path | None) -> Workload:
         if not self.needs_trace:
-            return generate(self.workload, seed, self.speedup)
+            return generate(self.workload, seed, self.speedup, self.length)
         assert trace is not None
         whole = read_trace(trace, self.speedup)
         if self.workload == TRACE:

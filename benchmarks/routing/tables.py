@@ -10,6 +10,8 @@ from benchmarks.routing.scenarios import LOADS, ROWS, Scenario
 SEEDS = (1, 2, 3)
 POLICIES = (DEFAULT, *BASELINES)
 _MEASURES = ("ttft_mean_s", "ttft_p90_s", "e2e_mean_s")
+# At its usual length all its prompts fit in KV at once, so first tokens come at once at any rate.
+_LENGTHS = {"decode-heavy": 4}
 _GATE_PERCENTS = (0, 10, 20, 30, 40)
 
 
@@ -40,7 +42,7 @@ def capacity(runner: Runner) -> Iterator[str]:
     yield from _heading(["Workload", *POLICIES])
     table = []
     for name, speedups in LOADS.items():
-        light, heavy = (Scenario(name, speedup) for speedup in speedups)
+        light, heavy = (Scenario(name, speedup, length=_LENGTHS.get(name, 1)) for speedup in speedups)
         if runner.trace or not light.needs_trace:
             base_per_s = Scenario(name, 1.0).traffic(seed, runner.trace).requests_per_s
             table.append(

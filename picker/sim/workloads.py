@@ -62,6 +62,7 @@ def _spell(pieces: Iterable[Piece]) -> bytes:
 class _Source(Random):
     def __init__(self, seed: int) -> None:
         super().__init__(seed)
+        self.length = 1  # times as many arrivals
         self._tokens = count(1)
 
     def fresh(self, shortest: int, longest: int | None = None) -> Piece:
@@ -70,7 +71,7 @@ class _Source(Random):
 
     def poisson(self, arrivals: int, per_s: float) -> Iterator[float]:
         time_s = 0.0
-        for _ in range(arrivals):
+        for _ in range(arrivals * self.length):
             time_s += self.expovariate(per_s)
             yield time_s
 
@@ -80,7 +81,7 @@ def _shared_prefix(source: _Source) -> Iterator[Arrival]:
     systems = [source.fresh(6000) for _ in range(150)]
     prompts = [(system, source.fresh(1200)) for system in systems for _ in range(5)]
     rounds = [prompt for _ in range(4) for prompt in source.sample(prompts, len(prompts))]
-    for time_s, prompt in zip(source.poisson(len(rounds), 15), rounds, strict=True):
+    for time_s, prompt in zip(source.poisson(len(rounds), 15), rounds * source.length, strict=True):
         yield Arrival(time_s, prompt, 1000)
 
 
@@ -153,10 +154,11 @@ _RECIPES = {
 WORKLOAD_NAMES = tuple(_RECIPES)
 
 
-def generate(name: str, seed: int = 0, speedup: float = 1.0) -> Workload:
+def generate(name: str, seed: int = 0, speedup: float = 1.0, length: int = 1) -> Workload:
     """A named workload. At a speedup of 1, eight default engines keep up with all but the offline batch."""
     if name not in _RECIPES:
         raise ValueError(f"there is no workload {name!r}; choose from {', '.join(WORKLOAD_NAMES)}")
-    recipe = _RECIPES[name]
-    arrivals = timeline(recipe.generate(_Source(seed)), speedup)
+    recipe, source = _RECIPES[name], _Source(seed)
+    source.length = length
+    arrivals = timeline(recipe.generate(source), speedup)
     return Workload(name, recipe.block_size, recipe.cache_tokens, arrivals)
