@@ -4,7 +4,7 @@ import logging
 import re
 from collections import Counter, deque
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from picker.admin import findings
@@ -19,11 +19,21 @@ from picker.prompt.breaks import PrefixBreak
 log = logging.getLogger("picker.doctor")
 _MEMORY_S = 20.0  # a symptom that has not come again for this long is over
 _WINDOW = 20  # requests
-_GRACE_S = 2.0  # a pod may publish just before it is discovered, or miss one scrape
+_GRACE_S = 2.0  # a pod may publish just before it is discovered
+_STALE_SECONDS, _STEADY_S = 3, 10.0  # failing in so many seconds raises it; so long without one clears it
 _LEAVING_S = 60.0  # a pod that has left the pool still finishes its requests
 _WARM_UP_S = 600.0  # after joining mid-sequence, hits that we did not foresee are no drift
 _MIN_BREAKS = 10  # a few fixed variants, such as personas, each look like a break once
 _KINDS = ("chat", "tools", "text")
+_NO_USAGE = "no usage seen"
+
+
+@dataclass
+class _FailedScrapes:
+    problem: str
+    last_at: float
+    counted_at: float
+    seconds: int = 1
 
 
 class Doctor(Observer):
@@ -36,7 +46,7 @@ class Doctor(Observer):
         self._degraded: deque[tuple[float, str | None]] = deque(maxlen=_WINDOW)
         self._errors: dict[Member, deque[tuple[float, int]]] = {}  # 0 where the prediction held
         self._breaks: deque[tuple[float, PrefixBreak]] = deque(maxlen=200)
-        self._stale_since: dict[Member, float] = {}
+        self._failed_scrapes: dict[Member, _FailedScrapes] = {}
         self._seen_hosts: dict[str, float] = {}
 
     def notice(self, notice: Notice) -> None:
@@ -73,7 +83,7 @@ class Doctor(Observer):
         now, members = self._router.now(), self._router.pool.members
         self._checks.keep(members)
         self._errors = {m: self._errors[m] for m in members.values() if m in self._errors}
-        self._stale_since = {m: self._stale_since.get(m, now) for m in members.values() if m.scrape_problem}
+        self._watch_scrapes(now)
         self._seen_hosts = {name: at for name, at in self._seen_hosts.items() if now - at < _LEAVING_S}
         self._seen_hosts |= {
             name: now for m in members.values() for name in (m.endpoint.address, m.endpoint.host)
@@ -93,7 +103,24 @@ class Doctor(Observer):
     def report(self) -> dict[str, Any]:
         self.examine()
         endpoints = [self._vitals(member) for member in self._router.pool.members.values()]
-        return {"findings": [asdict(finding) for finding in self.findings], "endpoints": endpoints}
+        no_usage = any(each["predictions"] == _NO_USAGE for each in endpoints)
+        return {
+            "findings": [asdict(finding) for finding in self.findings],
+            "endpoints": endpoints,
+            "notes": [f"{_NO_USAGE}: {findings.HOW_TO_SEE_USAGE}"] * no_usage,
+        }
+
+    def _watch_scrapes(self, now: float) -> None:
+        """Failures add up until scrapes have been steady, so that a good one in between clears nothing."""
+        before, self._failed_scrapes = self._failed_scrapes, {}
+        for member in self._router.pool.members.values():
+            if (failed := before.get(member)) and now - failed.last_at < _STEADY_S:
+                self._failed_scrapes[member] = failed
+            if problem := member.scrape_problem:
+                failed = self._failed_scrapes.setdefault(member, _FailedScrapes(problem, now, now))
+                failed.problem, failed.last_at = problem, now
+                if now - failed.counted_at >= 1:  # each look at the report examines too
+                    failed.counted_at, failed.seconds = now, failed.seconds + 1
 
     def _vitals(self, member: Member) -> dict[str, str]:
         address, now = member.endpoint.address, self._router.now()
@@ -101,19 +128,20 @@ class Doctor(Observer):
         events = "none yet" if member.last_event_at is None else f"ok, {now - member.last_event_at:.0f} s ago"
         events = "MISSING" if "no-events" in codes else "GAPS" if "event-gaps" in codes else events
         checked = any((address, kind) in self._checks.standing for kind in _KINDS)
+        stale = member.scrape_problem or "metrics-stale" in codes
         errors = [error for _, error in self._errors.get(member, ())]
         return {
             "address": address,
             "events": events if self._router.chain.precise else "not used",
             "tokens": "DIFFER" if "token-mismatch" in codes else "agree" if checked else "not compared",
-            "predictions": f"{errors.count(0)} of {len(errors)} held" if errors else "no usage seen",
-            "metrics": "ok" if member.endpoint.fresh else "STALE" if member.scrape_problem else "not yet",
+            "predictions": f"{errors.count(0)} of {len(errors)} held" if errors else _NO_USAGE,
+            "metrics": "STALE" if stale else "ok" if member.endpoint.fresh else "not yet",
         }
 
     def _examine_pod(self, member: Member, now: float) -> Iterator[Finding]:
         router, endpoint, address = self._router, member.endpoint, member.endpoint.address
-        if now - self._stale_since.get(member, now) >= _GRACE_S:
-            yield findings.metrics_stale(address, member.scrape_problem or "")
+        if (failed := self._failed_scrapes.get(member)) and failed.seconds >= _STALE_SECONDS:
+            yield findings.metrics_stale(address, failed.problem)
         if not endpoint.prefix_caching and (router.chain.precise or router.chain.producers):
             tiers = {s.tier for cache in router.tracker.caches(endpoint).values() for s in cache.shelves}
             if not router.tracker.stores and tiers <= {GPU}:

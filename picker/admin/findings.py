@@ -17,6 +17,10 @@ CODES = (
     "index-drift",
     "prefix-breaker",
 )
+HOW_TO_SEE_USAGE = (
+    "predictions are checked only where replies reach the picker (--gateway-reply-bodies, or the gateway's "
+    "response_body_mode FULL_DUPLEX_STREAMED) and vLLM runs with --enable-prompt-tokens-details."
+)
 _SCRAPE_FIXES = {
     "HTTP to an HTTPS": "If the pod serves TLS, start the picker with --model-server-metrics-scheme=https.",
     "HTTPS to an HTTP": "Start the picker with --model-server-metrics-scheme=http.",

@@ -19,6 +19,8 @@ def run(args: argparse.Namespace) -> int:
     client.print_table(
         [["ENDPOINT", *map(str.upper, columns[1:])], *([e[c] for c in columns] for e in report["endpoints"])]
     )
+    for note in report.get("notes", ()):
+        print(f"\n{textwrap.fill(client.printable(note), 100, break_on_hyphens=False)}")
     for finding in findings:
         print(f"\n{finding['code']}{' on ' + finding['endpoint'] if finding['endpoint'] else ''}")
         print(

@@ -19,7 +19,7 @@ from picker.prompt.breaks import PrefixBreak
 from picker.sim.pods import Pod, PodConfig
 from tests.support import faults
 from tests.support.models import SMOL, local_model, model_folder
-from tests.support.rig import Rig, blend, config_text, frames, ids, stored
+from tests.support.rig import A, Rig, blend, config_text, frames, ids, stored
 from tests.support.stack import INSTANT, Picker, completion, fetch, pool, run_cli, until, words
 
 CHAT = "/v1/chat/completions"
@@ -61,6 +61,9 @@ async def no_traffic():
 async def test_a_healthy_or_idle_pool_has_no_findings():
     async with pool("--gateway-reply-bodies", count=3) as (picker, _):
         assert await picker.findings() == {}
+        output, _ = await run_cli("doctor", "--admin", picker.admin)
+        for word in ("--gateway-reply-bodies", "response_body_mode", "--enable-prompt-tokens-details"):
+            assert word in output.partition("no usage seen: ")[2]
         system = words(300, "shared")
         for n in range(30):
             await picker.post(completion(f"{system} {words(60, f'q{n % 20}x')}"))
@@ -264,3 +267,25 @@ def test_variants_that_several_workers_report_count_once():
     assert not doctor.report()["findings"]
     doctor.notice(PrefixBreak("prompt", 8, 9))
     assert [finding["code"] for finding in doctor.report()["findings"]] == ["prefix-breaker"]
+
+
+def test_metrics_stale_holds_while_scrapes_come_and_go():
+    rig = Rig()
+    doctor, pool = Monitor(rig.router, "pool").doctor, rig.router.pool
+
+    def raised(scrapes):
+        """One scrape a second, `x` where it fails."""
+        seen = ""
+        for scrape in scrapes:
+            rig.advance(1)
+            if scrape == "x":
+                pool.scrape_failed(pool.members[A], "HTTP 500")
+            else:
+                rig.scrape(A)
+            reports = [doctor.report() for _ in range(5)]
+            seen += "!" if reports[-1]["findings"] else "."
+        return seen
+
+    assert raised(("x" + "." * 11) * 3) == "." * 36
+    assert raised("xx." * 10) == "..." + "!" * 27
+    assert raised("." * 10) == "!" * 8 + ".."
