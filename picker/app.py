@@ -18,7 +18,7 @@ from picker.adapters.backend import LocalBackend
 from picker.adapters.endpoint_file import EndpointFile
 from picker.adapters.envoy import Envoy, GatewayOptions, envoy_config
 from picker.adapters.events import Events
-from picker.adapters.grpc_server import ExtProcServer
+from picker.adapters.grpc_server import ExtProcServer, drain_patience_s
 from picker.adapters.kube import Cluster, ClusterError, ClusterOptions
 from picker.adapters.pod_client import PodClient
 from picker.adapters.preparer import PrepareOptions, Preparer
@@ -67,6 +67,7 @@ class App:
         self._serving = False
         self._health = Health(self._is_ready, options.ha_enable_leader_election)
         self._front: ExtProcServer | Workers | None = None
+        self._envoy: Envoy | None = None
         self._cluster: Cluster | None = None
         self.events: Events | None = None
         self.set_objectives({})
@@ -94,9 +95,14 @@ class App:
         self._serving = False
         resigning = asyncio.ensure_future(self._cluster.resign()) if self._cluster else None
         if self._front:
-            await self._front.drain(
-                self.options.drain_timeout, lambda: self.router.reject_waiting(errors.SHUTTING_DOWN)
+            timeout_s, started = self.options.drain_timeout, time.monotonic()
+            streams = asyncio.ensure_future(
+                self._front.drain(timeout_s, lambda: self.router.reject_waiting(errors.SHUTTING_DOWN))
             )
+            if self._envoy:
+                await asyncio.wait([streams], timeout=drain_patience_s(timeout_s))
+                await self._envoy.drain(started + timeout_s - time.monotonic())
+            await streams
         if resigning:
             await asyncio.wait([resigning], timeout=2)
 
@@ -236,7 +242,8 @@ class App:
                 options.workers > 1,
                 options.max_body_size,
             )
-            envoy = Envoy(envoy_config(gateway, options.endpoint, prepare.access), options.workers)
+            config = envoy_config(gateway, options.endpoint, prepare.access)
+            envoy = self._envoy = Envoy(config, options.workers, drainable=True)
             self._cleanup.push_async_callback(envoy.stop)
             await envoy.start()
             self.tasks.start("Envoy", envoy.supervise)

@@ -22,6 +22,14 @@ def resident_mib(pid):
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
+def children(pid):
+    return [
+        int(child)
+        for each in Path(f"/proc/{pid}/task").iterdir()
+        for child in (each / "children").read_text().split()
+    ]
+
+
 async def all_served(picker, count=10):
     replies = [await picker.post(completion(words(40, f"r{n}x"))) for n in range(count)]
     assert [reply.status for reply in replies] == [200] * count
@@ -244,7 +252,7 @@ async def test_a_taken_port_is_one_line_and_exit_1(port):
 
 
 @pytest.mark.parametrize("workers", [1, 2])
-async def test_sigterm_lets_open_streams_finish(workers):
+async def test_sigterm_to_every_process_lets_open_streams_finish(workers):
     tap, hold = faults.Tap(), asyncio.Event()
     chunks = [b"data: %d\n\n" % n for n in range(50)]
     tap.replace("/v1/completions", faults.stream(chunks, hold=hold))
@@ -254,12 +262,64 @@ async def test_sigterm_lets_open_streams_finish(workers):
     ):
         calls = [asyncio.create_task(picker.post(completion(f"p{n}"))) for n in range(10)]
         await until(lambda: len(tap.seen) == 10)
-        picker.process.send_signal(signal.SIGTERM)
+        for pid in [*children(picker.process.pid), picker.process.pid]:  # as systemd does
+            os.kill(pid, signal.SIGTERM)
         await until(lambda: "draining" in picker.log)
         await asyncio.sleep(1.5)
         hold.set()
         assert {reply.body for reply in await asyncio.gather(*calls)} == {b"".join(chunks)}
         assert await picker.exit_code() == 0
+
+
+async def refuses(port):
+    try:
+        (await asyncio.open_connection("127.0.0.1", port))[1].close()
+    except ConnectionError:
+        return True
+
+
+async def test_a_stream_begun_during_the_drain_finishes_and_then_the_port_is_closed():
+    tap, first, second = faults.Tap(), asyncio.Event(), asyncio.Event()
+    async with pool(middlewares=tap.middlewares) as (picker, _), aiohttp.ClientSession() as session:
+
+        async def begin(hold):
+            tap.replace("/v1/completions", faults.stream([b"a", b"b"], hold=hold))
+            return await session.post(f"{picker.url}/v1/completions", json=completion("a"))
+
+        before = await begin(first)
+        picker.process.send_signal(signal.SIGTERM)
+        await until(lambda: refuses(picker.grpc_port))
+        during = await begin(second)  # the fallback's, which the picker never sees
+        first.set()
+        assert await before.read() == b"ab"
+        await until(lambda: refuses(picker.gateway_port))
+        await asyncio.sleep(0.5)
+        second.set()
+        assert await during.read() == b"ab"
+        assert await picker.exit_code() == 0 and "Traceback" not in picker.log
+
+
+async def test_the_drain_waits_for_a_slow_reader():
+    tap, size = faults.Tap(), 6 << 20
+    tap.replace("/v1/completions", faults.answer(b"x" * size))
+    async with pool(middlewares=tap.middlewares) as (picker, _), aiohttp.ClientSession() as session:
+        reply, read = await session.post(f"{picker.url}/v1/completions", json=completion("a")), 0
+        picker.process.send_signal(signal.SIGTERM)
+        async for chunk in reply.content.iter_chunked(1 << 16):
+            read += len(chunk)
+            await asyncio.sleep(0.02)
+        assert read == size and await picker.exit_code() == 0
+
+
+async def test_the_drain_ends_with_its_timeout():
+    tap = faults.Tap()
+    tap.replace("/v1/completions", faults.stream([b"a", b"b"], hold=asyncio.Event()))
+    async with (
+        pool("--drain-timeout=1s", middlewares=tap.middlewares) as (picker, _),
+        aiohttp.ClientSession() as session,
+        session.post(f"{picker.url}/v1/completions", json=completion("a")),
+    ):
+        assert await asyncio.wait_for(picker.stop(), 25) == 0
 
 
 async def test_with_the_picker_killed_the_fallback_serves_and_no_client_picks():
@@ -279,13 +339,6 @@ async def test_with_the_picker_killed_the_fallback_serves_and_no_client_picks():
 
 
 async def test_our_envoy_is_restarted_and_never_outlives_us():
-    def children(pid):
-        return [
-            int(child)
-            for each in Path(f"/proc/{pid}/task").iterdir()
-            for child in (each / "children").read_text().split()
-        ]
-
     async def answers():
         with contextlib.suppress(aiohttp.ClientError):
             return (await picker.post(completion("a"))).status == 200

@@ -1,17 +1,21 @@
 """Running Envoy in front of the picker, with the shipped config/envoy.yaml."""
 
 import asyncio
+import contextlib
 import json
 import logging
 import os
 import shutil
+import signal
 import ssl
 import sys
+import tempfile
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import aiohttp
 import yaml
 
 from picker.adapters.pod_client import PodAccess
@@ -22,10 +26,15 @@ from picker.extproc.conversation import MAX_BODY_BYTES
 log = logging.getLogger("picker.envoy")
 _STREAMS_PER_CONNECTION = 4  # a shared port spreads connections, and Envoy would put every stream on one
 # Becomes Envoy, which the kernel then ends with us, however we die (prctl PR_SET_PDEATHSIG, SIGKILL).
+# SIGTERM is blocked: Envoy would drop open replies at once, and systemd sends it to every process.
 _TIED_TO_PARENT = (
-    "import ctypes, os, sys; sys.platform == 'linux' and ctypes.CDLL(None).prctl(1, 9); "
+    "import ctypes, os, signal, sys; sys.platform == 'linux' and ctypes.CDLL(None).prctl(1, 9); "
+    "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]); "
     "os.getppid() == int(sys.argv[1]) and os.execv(sys.argv[2], sys.argv[2:])"
 )
+# A reply is whole once its request has ended and its last bytes have left Envoy's buffers.
+_UNFINISHED_STATS = r"^http\.gateway\.downstream_(rq_active|cx_tx_bytes_buffered)$"
+_MAX_SOCKET_PATH_BYTES = 100
 
 
 @dataclass(frozen=True)
@@ -104,11 +113,29 @@ def _address(host: str, port: int) -> dict[str, Any]:
     return {"socket_address": {"address": host, "port_value": port}}
 
 
+def _private_socket() -> str | None:
+    """For Envoy's admin interface, which on a port would let any local user stop the gateway."""
+    with contextlib.suppress(OSError):
+        if (
+            len(os.fsencode(tempfile.gettempdir())) + len("/kv-picker-12345678/admin")
+            <= _MAX_SOCKET_PATH_BYTES
+        ):
+            return os.path.join(tempfile.mkdtemp(prefix="kv-picker-"), "admin")
+    log.warning("TMPDIR is not writable or its path is too long, so a drain cannot wait for Envoy's replies")
+    return None
+
+
 class Envoy:
-    def __init__(self, config: dict[str, Any], threads: int = 1) -> None:
+    def __init__(self, config: dict[str, Any], threads: int = 1, drainable: bool = False) -> None:
+        program = find_envoy()
+        self._admin_socket = _private_socket() if drainable else None
+        if self._admin_socket:
+            config = config | {"admin": {"address": {"pipe": {"path": self._admin_socket}}}}
+        self._draining = False
         self._address = config["static_resources"]["listeners"][0]["address"]["socket_address"]
-        self._command = [find_envoy(), "--config-yaml", json.dumps(config), "--concurrency", str(threads)]
+        self._command = [program, "--config-yaml", json.dumps(config), "--concurrency", str(threads)]
         self._command += ["--disable-hot-restart", "--log-level", "error", "--log-format", "%v"]
+        self._command += ["--drain-strategy", "immediate"]
         self._output: deque[str] = deque(maxlen=3)
         self._relay: asyncio.Task[None] | None = None
         self.process: asyncio.subprocess.Process | None = None
@@ -141,17 +168,42 @@ class Envoy:
         if self.process is None or self.process.returncode is not None:
             await self.start()
         assert self.process is not None
-        raise RuntimeError(f"Envoy exited with {await self.process.wait()}")
+        code = await self.process.wait()
+        if not self._draining:
+            raise RuntimeError(f"Envoy exited with {code}")
+
+    async def drain(self, timeout_s: float) -> None:
+        """Refuse new connections, and wait for open replies: the picker sees neither those that the
+        fallback serves nor the end of one that its client reads slowly."""
+        self._draining = True
+        if not self._admin_socket:
+            return
+        connector = aiohttp.UnixConnector(self._admin_socket)
+        with contextlib.suppress(TimeoutError, aiohttp.ClientError):  # the time is up, or Envoy is gone
+            async with (
+                aiohttp.ClientSession("http://envoy", connector=connector) as admin,
+                asyncio.timeout(timeout_s),
+            ):
+                # The first closes each connection after its reply, and the second closes the port.
+                for path in ("/drain_listeners?graceful&skip_exit", "/drain_listeners"):
+                    await (await admin.post(path)).read()
+                unfinished = True
+                while unfinished:
+                    await asyncio.sleep(0.05)
+                    stats = await (await admin.get("/stats", params={"filter": _UNFINISHED_STATS})).text()
+                    unfinished = any(not line.endswith(": 0") for line in stats.splitlines())
 
     async def stop(self) -> None:
         if self.process and self.process.returncode is None:
-            self.process.terminate()
+            self.process.send_signal(signal.SIGINT)
             try:
                 await asyncio.wait_for(self.process.wait(), 3)
             except TimeoutError:
                 self.process.kill()
         if self._relay:
             await self._relay
+        if self._admin_socket:
+            shutil.rmtree(os.path.dirname(self._admin_socket), ignore_errors=True)
 
     async def _relay_output(self, process: asyncio.subprocess.Process) -> None:
         assert process.stderr is not None

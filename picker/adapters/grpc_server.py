@@ -52,6 +52,11 @@ class GrpcOptions:
     shared_port: bool = False  # with other workers
 
 
+def drain_patience_s(timeout_s: float) -> float:
+    """For how much of a drain new streams are still taken."""
+    return min(timeout_s / 3, 5.0)
+
+
 class ExtProcServer:
     def __init__(self, options: GrpcOptions, preparer: Preparer, backend: Backend) -> None:
         self._options, self._preparer, self._backend = options, preparer, backend
@@ -111,7 +116,7 @@ class ExtProcServer:
     async def drain(self, timeout_s: float, closing: Callable[[], None] = lambda: None) -> None:
         """Serve on while gateways learn that we are leaving, then let open streams finish."""
         started = time.monotonic()
-        patience_s = min(timeout_s / 3, 5.0)
+        patience_s = drain_patience_s(timeout_s)
         while (now := time.monotonic()) - self._last_stream_at < _QUIET_S and now - started < patience_s:
             await asyncio.sleep(0.05)
         closing()

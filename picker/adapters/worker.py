@@ -114,5 +114,7 @@ async def _serve(descriptor: int) -> None:
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides when to drain
+    # The parent decides when to drain, also where a service manager signals every process at once.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
     asyncio.run(_serve(int(sys.argv[1])))
