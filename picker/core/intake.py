@@ -57,10 +57,7 @@ class PoolView:
         )
 
     def preparation(self, parsed: Parsed, body_bytes: int, target_model: str) -> Preparation:
-        # Pods list every alias of a base model, so any other name is at best an adapter loaded just now.
-        unlisted = bool(self.models) and target_model not in self.models
-        is_adapter = unlisted or target_model in self.adapters
-        return Preparation(parsed, body_bytes, target_model, is_adapter, self.block_sizes)
+        return Preparation(parsed, body_bytes, target_model, target_model in self.adapters, self.block_sizes)
 
 
 def requested_api(headers: Mapping[str, str]) -> Api:

@@ -77,7 +77,7 @@ class Router:
 
     def submit(self, request: Request) -> Ticket:
         """The ticket has its outcome at once, or else waits and is woken. Always `release` it."""
-        ticket = Ticket(request)
+        ticket = Ticket(request, for_adapter=request.target_model in self.pool.adapters)
         self._receive(request)
         self._admission.submit(ticket)
         return ticket
@@ -124,6 +124,8 @@ class Router:
             self.selector.unbook(ticket.prefill_booking, served=False)
         if ticket.booking:
             cached = _cached_tokens(ticket, ticket.booking.member, ending.usage)
+            if not ticket.for_adapter and ticket.request.target_model in self.pool.adapters:
+                cached = None  # a new adapter, taken for the base model: its miss says nothing of that chain
             served = ticket.status is not None and ticket.status < 300
             ticket.prediction_error_tokens = self.selector.unbook(ticket.booking, served, cached)
             for observer in self.observers:

@@ -55,6 +55,7 @@ class Ticket:
     decision: Decision | None = None
     timings: Timings = field(default_factory=list)
     best_match: Match = NO_MATCH  # the most that any endpoint held
+    for_adapter: bool = False  # as far as we knew when it came
     order: float = 0.0
     admitted: bool = False  # by the admitter plugins, which are asked once
     full_endpoints: int | None = None  # a digest of those that a gate last found full

@@ -102,14 +102,9 @@ async def test_a_render_service_is_asked_under_its_own_model_name():
 
 
 async def test_adapters_listed_by_a_pod_are_separate_identities():
-    async def with_alias(request, handler):
-        cards = json.loads((await handler(request)).body)["data"]
-        return web.json_response({"data": [*cards, {**cards[0], "id": "an-alias-of-the-base"}]})
-
-    events, tap = f"tcp://127.0.0.1:{free_port()}", faults.Tap()
-    tap.replace("/v1/models", with_alias)
+    events = f"tcp://127.0.0.1:{free_port()}"
     async with (
-        running_pods(1, tap.middlewares, events=events, adapters=("red", "blue")) as (pod,),
+        running_pods(1, events=events, adapters=("red", "blue")) as (pod,),
         Picker(pods=[pod], events=events) as picker,
     ):
         await pod.wait_for_subscriber()
@@ -119,9 +114,7 @@ async def test_adapters_listed_by_a_pod_are_separate_identities():
         for fields, cached in [
             ({"model": "red"}, 48),
             ({"model": "an-alias-of-the-base"}, 48),
-            ({"model": ""}, 48),
             ({"model": "blue"}, 0),
-            ({"model": "loaded-just-now"}, 0),
             ({"cache_salt": "red"}, 0),
         ]:
             assert await picker.cached(completion(words(50), **fields)) == {pod.address: cached}, fields

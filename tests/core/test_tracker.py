@@ -308,3 +308,12 @@ def test_a_pod_of_several_ranks_that_falls_silent_keeps_its_affinity():
         rig.serve(ids(161, number), to=A)
         rig.advance(3)
     assert rig.router.tracker.is_silent(rig.router.pool.members[A]) and rig.cached(A, ids(161, 3)) == 160
+
+
+def test_the_miss_of_an_adapter_that_was_new_to_us_spares_the_base_models_chain():
+    rig = Rig()
+    rig.publish(A, stored(PROMPT))
+    ticket = rig.submit(PROMPT, to=A, target_model="red")
+    rig.publish(A, stored(PROMPT, space=1, lora_name="red"))
+    rig.finish(ticket, cached_tokens=0)
+    assert (rig.cached(A, PROMPT), rig.cached(A, PROMPT, adapter="red")) == (160, 160)
