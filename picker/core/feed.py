@@ -191,13 +191,13 @@ class Feed:
 
     def _dispatch(self, topic: str, frame: Frame, address: str | None, at: float) -> None:
         if address is not None:
-            if member := self._pool.members.get(address):
+            if member := self._pool.followed.get(address):
                 self.deliver(member, frame)
             return
         matches = self._pool.named(_publisher(topic), frame.batch.rank)
         if len(matches) == 1:
             self.strangers.pop(topic, None)
-            self.deliver(self._pool.members[matches[0].address], frame)
+            self.deliver(self._pool.followed[matches[0].address], frame)
             return
         stranger = self.strangers.pop(topic, None)
         first_at = stranger.first_at if stranger and at - stranger.last_at < _EARLY_TTL_S else at

@@ -2,7 +2,7 @@
 
 import ipaddress
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from picker.api import Endpoint
@@ -49,6 +49,8 @@ class Pool:
     def __init__(self) -> None:
         self.members: dict[str, Member] = {}  # by address
         self.endpoints: list[Endpoint] = []
+        # The members, and former ones whose pod is only unready: it keeps its cache and its requests.
+        self.followed: dict[str, Member] = {}
         self.adapters: dict[str, None] = {}  # an ordered set
         self.base_models: dict[str, str] = {}  # served name -> what the pods loaded it from
         self.version = 0  # moves with anything that preparing a request depends on
@@ -57,11 +59,11 @@ class Pool:
     def __contains__(self, member: Member) -> bool:
         return self.members.get(member.endpoint.address) is member
 
-    def update(self, wanted: Iterable[Endpoint]) -> list[Member]:
-        """Make the pool equal to `wanted`. Returns who left, which includes a pod that was replaced."""
+    def update(self, wanted: Iterable[Endpoint], unready_pods: Container[str] = ()) -> list[Member]:
+        """Make the pool equal to `wanted`. Returns who left for good, which includes a pod that was replaced."""
         members = {}
         for each in wanted:
-            member = self.members.get(each.address)
+            member = self.followed.get(each.address)
             if member and member.endpoint.pod == each.pod:
                 kept = member.endpoint
                 kept.labels, kept.name, kept.rank = each.labels, each.name or kept.name, each.rank
@@ -69,10 +71,16 @@ class Pool:
                 each.name = each.name or each.address
                 member = Member(each, Load(each))
             members[each.address] = member
-        left = [m for address, m in self.members.items() if members.get(address) is not m]
+        resting = {
+            a: m for a, m in self.followed.items() if a not in members and m.endpoint.pod in unready_pods
+        }
+        for member in resting.values():
+            member.endpoint.fresh, member.endpoint.kv_usage = False, 1.0
+        before, self.followed = self.followed, members | resting
+        left = [m for address, m in before.items() if self.followed.get(address) is not m]
         self.members, self.endpoints = members, [member.endpoint for member in members.values()]
         self._aliases = {}
-        for endpoint in self.endpoints:
+        for endpoint in (member.endpoint for member in self.followed.values()):
             pod_name = re.sub(r"-rank-\d+$", "", endpoint.name)
             for alias in {endpoint.address, endpoint.host, pod_name, f"{endpoint.namespace}/{pod_name}"}:
                 self._aliases.setdefault(alias, []).append(endpoint)

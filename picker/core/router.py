@@ -4,7 +4,7 @@ Everything here is synchronous. Nothing can come between a pick and its reservat
 own picks.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from random import Random
 
 from picker.api import Decision, Endpoint, Request
@@ -42,8 +42,8 @@ class Router:
 
     # What the pool looks like
 
-    def set_endpoints(self, endpoints: Iterable[Endpoint]) -> None:
-        left = self.pool.update(endpoints)
+    def set_endpoints(self, endpoints: Iterable[Endpoint], unready_pods: Container[str] = ()) -> None:
+        left = self.pool.update(endpoints, unready_pods)
         for member in left:
             self.tracker.forget(member.endpoint)
             self.selector.ejections.forget(member.endpoint)

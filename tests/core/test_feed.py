@@ -100,3 +100,18 @@ def test_a_frame_too_large_to_read_is_a_gap(replays):
         feed.replayed(stream, 1, huge[2], first=True)
         feed.replay_ended(stream)
     assert (both(rig, A), feed.counts["gap"]) == ((0, 32), 1)
+
+
+def test_an_unready_pod_gets_no_requests_and_keeps_its_cache_and_its_load():
+    rig = Rig()
+    rig.router.set_endpoints([Endpoint(A, pod="uid"), Endpoint(B)])
+    rig.publish(A, stored(ONE))
+    rig.submit(to=A)
+    rig.router.set_endpoints([Endpoint(B)], unready_pods={"uid"})
+    rig.publish(A, stored(TWO))
+    assert rig.serve(ONE) == B
+    rig.router.set_endpoints([Endpoint(A, pod="uid"), Endpoint(B)])
+    assert (both(rig, A), rig.endpoint(A).in_flight) == ((32, 32), 1)
+    rig.router.set_endpoints([Endpoint(B)], unready_pods={"uid"})
+    rig.router.set_endpoints([Endpoint(B)])
+    assert list(rig.router.tracker.index.caches) == [rig.endpoint(B)]
