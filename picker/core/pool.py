@@ -60,7 +60,7 @@ class Pool:
         return self.members.get(member.endpoint.address) is member
 
     def update(self, wanted: Iterable[Endpoint], unready_pods: Container[str] = ()) -> list[Member]:
-        """Make the pool equal to `wanted`. Returns who left for good, which includes a pod that was replaced."""
+        """Make the pool equal to `wanted`. Returns who left for good, or was replaced."""
         members = {}
         for each in wanted:
             member = self.followed.get(each.address)

@@ -10,6 +10,7 @@ import msgspec
 from picker.prompt import dialects
 from picker.prompt.chat import Json
 
+MAX_JSON_VALUES = 1 << 21
 MAX_PROMPTS = 2048
 
 
@@ -90,6 +91,9 @@ def decode(raw: bytes) -> Any:
 
 def parse(api: Api, raw: bytes) -> Parsed:
     """Raises only for what is not JSON. A shape that we do not know may be one that the engine does."""
+    # Decoding holds the GIL, and a body of tiny values could hold it for longer than a health probe waits.
+    if len(raw) > MAX_JSON_VALUES and raw.count(b",") + 4 * raw.count(b"{") > MAX_JSON_VALUES:
+        return Parsed(api, problem="too-long")
     try:
         body = decode(raw)
     except BadRequestError:

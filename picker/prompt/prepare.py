@@ -95,15 +95,21 @@ class Preparation:
             if isinstance(each, str):
                 requests.append({"prompt": each, "add_special_tokens": self._special_tokens(each)})
             elif isinstance(each, Chat):
-                # The engine would fetch and decode media to answer.
-                if self.has_media or not each.exact:
+                # The engine would fetch and decode media to answer, so it sees only what comes before any.
+                body = _split_at_media(each.body)[0] if self.has_media else each.body
+                if not each.exact or not body["messages"]:
                     return []
-                requests.append(_tokenize_chat_request(each.body))
+                requests.append(_tokenize_chat_request(body))
         return requests
 
     def from_engine(self, answers: Sequence[bytes]) -> Prepared:
         tokens = iter(answers)
         try:
+            if self.has_media and isinstance(given := self.parsed.inputs[0], Chat):
+                rest = self._estimated_prompt(Chat(_split_at_media(given.body)[1]))
+                # None counts as exact: a template may render a chat's head otherwise when it stands alone.
+                prompt = Prompt(next(tokens) + rest.tokens, self._root, exact_tokens=0)
+                return self._result([prompt], TokenSource.ESTIMATE, "media")
             prompts = [
                 Prompt(next(tokens), self._root) if isinstance(each, str | Chat) else self._local_prompt(each)
                 for each in self.parsed.inputs
@@ -194,6 +200,14 @@ class Preparation:
             return prompt
         exact = min(max(prompt.exact_tokens - start, 0), end - start)
         return Prompt(prompt.tokens[start * TOKEN_BYTES : end * TOKEN_BYTES], prompt.root, exact)
+
+
+def _split_at_media(body: Json) -> tuple[Json, Json]:
+    """Two chats: the messages before the first with media, and the rest."""
+    messages = body["messages"]
+    cut = next(n for n, each in enumerate(messages) if chat.has_media({"messages": [each]}))
+    head = {"messages": messages[:cut], "add_generation_prompt": False, "continue_final_message": False}
+    return body | head, {"messages": messages[cut:]}
 
 
 def _media_tokens(digest: str) -> bytes:

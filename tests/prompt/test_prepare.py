@@ -152,3 +152,24 @@ def test_a_body_near_the_recursion_limit_is_routed_or_refused(path, body):
         with contextlib.suppress(BadRequestError, NotLocalError):
             each = PoolView().preparation(parse(api_of(path), raw), len(raw), "")
             assert each.estimate(None).body_bytes == each.local(model).body_bytes == len(raw)
+
+
+def test_the_engine_tokenizes_what_comes_before_media_and_never_sees_any():
+    system, tokens_of_system = {"role": "system", "content": "Be brief."}, pack(range(64))
+
+    def with_image(url, head=(system,)):
+        image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
+        return preparation(CHAT, messages=[*head, image, USER])
+
+    (asked,) = with_image("one").engine_requests()
+    assert (asked["messages"], asked["add_generation_prompt"]) == ([system], False)
+    assert with_image("one", head=()).engine_requests() == []
+    one, same, other = (with_image(url).from_engine([tokens_of_system]).prompts[0] for url in ("a", "a", "b"))
+    assert one.tokens.startswith(tokens_of_system) and one.tokens == same.tokens
+    assert shared_blocks(one, other) == 4 < len(one.keys(16))
+
+
+@pytest.mark.parametrize(("value", "count"), [("1", 2_200_000), ("{}", 800_000)])
+def test_a_body_of_too_many_values_is_not_decoded(value, count):
+    raw = f'{{"prompt": [{",".join([value] * count)}]}}'.encode()
+    assert parse(api_of("/v1/completions"), raw).problem == "too-long"
