@@ -1,7 +1,7 @@
 """Whether a request goes now, waits or is turned away, and when those that wait may leave."""
 
-from collections.abc import Callable
-from itertools import islice
+from collections.abc import Callable, Set
+from math import inf
 
 from picker.api import Endpoint, Request
 from picker.core import errors
@@ -23,7 +23,7 @@ _STAGES: dict[str | None, tuple[str, ...]] = {  # by role; any other role decode
     "prefill-decode": _BOTH,
     "encode-prefill-decode": _BOTH,
 }
-_MAX_OVERTAKERS = 8
+_MAX_TRIES = 8
 
 
 class Admission:
@@ -39,12 +39,13 @@ class Admission:
         self._conclude = conclude
         self._now = chain.now
         self.queue = Queue(chain)
-        self._empty_at = float("-inf")
+        self._empty_at = -inf
+        self._found_full: set[int | None] = set()  # values of `Ticket.full_endpoints`
 
     def submit(self, ticket: Ticket) -> None:
-        request, top = ticket.request, self.queue.top_priority()
-        # Room goes first to who has waited. If the head can use none, the newcomer takes nothing from it.
-        behind = top is not None and top >= request.priority and self.release_head() and bool(self.queue)
+        request = ticket.request
+        # Room goes first to who has waited. If they can use none, the newcomer takes nothing from them.
+        behind = self.release_next(request.priority) and self.queue and not self._names_no_pod(request)
         if behind and self._sheds(request):
             self._conclude(ticket, errors.SHED)
         elif behind or not self._try(ticket):
@@ -53,21 +54,29 @@ class Admission:
     def tick(self, now: float) -> None:
         """Scraped load lags behind what we release, so let go of one for each endpoint: never a stampede."""
         self._expire(now)
-        for _ in range(min(len(self.queue), max(len(self._pool.endpoints), 1))):
-            if not (self.release_head() or self._overtake()):
+        for _ in range(max(len(self._pool.endpoints), 1)):
+            if not self.release_next():
                 return
 
-    def release_head(self) -> bool:
-        """True if the next in line got its outcome."""
-        priority = self.queue.top_priority()
-        if priority is None or self._at_ceiling(priority):  # finding the head costs more
+    def release_next(self, least_priority: float = -inf) -> bool:
+        """Give an outcome to the first in line that can have one. One that filters tie to full pods holds up
+        only those that wait for the same pods."""
+        top = self.queue.top_priority()
+        if top is None or top < least_priority or self._at_ceiling(top):  # finding the head costs more
             return False
-        try:
-            ticket = self.queue.head()
-        except Exception as error:
-            ticket = next(iter(self.queue))
-            self._scheduler.failed(self._chain.band(priority).fairness, error)
-        return self._try(ticket)
+        ticket = self._head(frozenset())
+        for _ in range(_MAX_TRIES):
+            if ticket is None or ticket.request.priority < least_priority:
+                break
+            if self._try(ticket):
+                self._found_full.clear()
+                return True
+            self._found_full.add(ticket.full_endpoints)
+            ticket = self._head(self._found_full)
+        else:
+            return False  # the next call goes on from here
+        self._found_full.clear()
+        return False
 
     def reject(self, ticket: Ticket, rejection: Rejection) -> None:
         self.queue.remove(ticket, served=False)
@@ -91,7 +100,7 @@ class Admission:
     def _try(self, ticket: Ticket) -> bool:
         """Give the ticket an outcome, unless it has to wait."""
         request = ticket.request
-        if request.subset != frozenset() and self._at_ceiling(request.priority):
+        if self._at_ceiling(request.priority) and not self._names_no_pod(request):
             return False
         try:
             outcome = errors.SHED if self._sheds(request) else self._selector.select(ticket)
@@ -105,15 +114,19 @@ class Admission:
         self._conclude(ticket, outcome)
         return True
 
-    def _overtake(self) -> bool:
-        """A request that filters tie to full pods must not hold up those that wait for other pods."""
-        if not self.queue or self._at_ceiling(self.queue.top_priority() or 0):
-            return False
-        first: dict[int | None, Ticket] = {}
-        for ticket in self.queue:
-            if ticket.request.priority > first.setdefault(ticket.full_endpoints, ticket).request.priority:
-                first[ticket.full_endpoints] = ticket
-        return len(first) > 1 and any(map(self._try, islice(first.values(), _MAX_OVERTAKERS)))
+    def _head(self, skip: Set[int | None]) -> Ticket | None:
+        try:
+            return self.queue.head(skip)
+        except Exception as error:
+            self._scheduler.failed(self._chain.band(self.queue.top_priority() or 0).fairness, error)
+            return next((each for each in self.queue if each.full_endpoints not in skip), None)
+
+    def _names_no_pod(self, request: Request) -> bool:
+        """Waiting cannot help a subset hint that matches nothing, unless the pool is yet to start."""
+        subset, endpoints = request.subset, self._pool.endpoints
+        if not subset or not endpoints:
+            return subset == frozenset()
+        return not any(each.address in subset or each.host in subset for each in endpoints)
 
     def _sheds(self, request: Request) -> bool:
         sheddable = request.priority < 0 and not self._chain.config.flow_control

@@ -42,6 +42,7 @@ class Stream:
     rank: int
     last: int | None = None  # the last sequence number applied
     timestamp: float = 0.0  # the engine's own, of that batch
+    first_timestamp: float = 0.0  # of the oldest batch that the index still reflects
     gaps: int = 0  # those that no replay mended
     last_gap_at: float | None = None
     broken_until: int = -1  # undecodable batches up to here are skipped, and are no gap
@@ -160,6 +161,18 @@ class Feed:
         self.counts["restart"] += 1
         self._forget(stream)
 
+    def engine_started(self, member: Member, started_at: float) -> None:
+        """From its metrics. An idle engine is silent, so its events would show a restart late."""
+        streams = self.streams.get(member.endpoint, {})
+        several = len(streams) > 1
+        if not streams:
+            self._tracker.forget(member.endpoint)
+        for stream in [each for each in streams.values() if each.first_timestamp < started_at]:
+            self.restarted(stream)
+            if several and stream.timestamp < started_at:  # the new engine may have fewer ranks
+                streams.pop(stream.rank).held.clear()
+                self._tracker.index.forget(member.endpoint, stream.rank)
+
     def pool_changed(self, left: Sequence[Member]) -> None:
         for member in left:
             for stream in self.streams.pop(member.endpoint, {}).values():
@@ -220,7 +233,7 @@ class Feed:
 
     def _apply(self, stream: Stream, frame: Frame) -> None:
         if stream.last is None:
-            self.last_stream_began_at = self._now()
+            self.last_stream_began_at, stream.first_timestamp = self._now(), frame.batch.timestamp
             stream.blind_at = self.last_stream_began_at if frame.sequence else float("-inf")
         self._tracker.apply(stream.member, frame.batch)
         self.counts["applied"] += 1

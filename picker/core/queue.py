@@ -1,7 +1,7 @@
 """Requests that wait in the picker: priority bands, each with one flow for every fairness id."""
 
 from bisect import insort
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
 
 from picker.core.config.chain import BandRules, Chain
@@ -57,11 +57,19 @@ class Queue:
         self._count(band, ticket, 1)
         return True
 
-    def head(self) -> Ticket:
-        """The next of the highest band, by that band's fairness policy."""
-        band = self._bands[max(self._bands)]
-        heads = [(flow[0].order, flow[0].request) for flow in band.flows.values()]
-        return band.flows[band.rules.fairness.choose(heads).fairness_id][0]
+    def head(self, skip: Set[int | None]) -> Ticket | None:
+        """The next of the highest band, by that band's fairness policy, but for those that `skip` names."""
+        for _, band in sorted(self._bands.items(), reverse=True):
+            heads = {}
+            for name, flow in band.flows.items():
+                first = next((t for t in flow if t.full_endpoints not in skip), None) if skip else flow[0]
+                if first:
+                    heads[name] = first
+            if heads:
+                return heads[
+                    band.rules.fairness.choose([(t.order, t.request) for t in heads.values()]).fairness_id
+                ]
+        return None
 
     def remove(self, ticket: Ticket, served: bool) -> None:
         request = ticket.request

@@ -19,7 +19,7 @@ from picker.core.metrics_page import Metrics
 from picker.core.pool import Member, Pool
 from picker.core.scheduler import Scheduler
 from picker.core.selector import Selector
-from picker.core.ticket import Booking, Ending, Observer, Route, Ticket, Usage
+from picker.core.ticket import Booking, Ending, Observer, Route, Ticket
 from picker.core.tracker import Lookup, Tracker
 from picker.prompt.body import api_of
 
@@ -55,13 +55,7 @@ class Router:
     def scraped(self, member: Member, metrics: Metrics, started_at: float) -> None:
         known, member.engine_started_at = member.engine_started_at, metrics.started_at
         if known and metrics.started_at and metrics.started_at > known:
-            # An idle engine is silent, so its events would show a restart only once it had served again.
-            streams = self.feed.streams.get(member.endpoint, {})
-            for stream in streams.values():
-                if stream.timestamp < metrics.started_at:
-                    self.feed.restarted(stream)
-            if not streams:
-                self.tracker.forget(member.endpoint)
+            self.feed.engine_started(member, metrics.started_at)
             member.unannounced_requests, member.apis_with_cached_tokens = 0, set()  # its flags may be new
         self.pool.scraped(member, metrics, started_at)
         self.tracker.follow(member.endpoint)
@@ -123,14 +117,16 @@ class Router:
         if ticket.prefill_booking:
             self.selector.unbook(ticket.prefill_booking, served=False)
         if ticket.booking:
-            cached = _cached_tokens(ticket, ticket.booking.member, ending.usage)
+            cached = _cached_tokens(ticket, ticket.booking.member, ending)
             if not ticket.for_adapter and ticket.request.target_model in self.pool.adapters:
                 cached = None  # a new adapter, taken for the base model: its miss says nothing of that chain
-            served = ticket.status is not None and ticket.status < 300
+            # A stream's headers come before its prefill.
+            unstarted = ticket.request.stream and ending.cut_short and not ending.reply_bytes
+            served = ticket.status is not None and ticket.status < 300 and not unstarted
             ticket.prediction_error_tokens = self.selector.unbook(ticket.booking, served, cached)
             for observer in self.observers:
                 observer.finished(ticket, ending)
-            self._admission.release_head()
+            self._admission.release_next()
 
     def reject_waiting(self, rejection: Rejection) -> None:
         for ticket in list(self.queue):
@@ -147,9 +143,10 @@ class Router:
 
     def _answered(self, bookings: list[Booking], request: Request, status: int) -> None:
         present = [b.member.endpoint for b in bookings if b.member in self.pool]
-        self.selector.ejections.answered(
-            present, request, status, bookings[0].reservation.started_at, self.now()
-        )
+        if present:
+            self.selector.ejections.answered(
+                present, request, status, bookings[0].reservation.started_at, self.now()
+            )
 
     def _conclude(self, ticket: Ticket, outcome: Route | Rejection) -> None:
         ticket.outcome = outcome
@@ -160,14 +157,14 @@ class Router:
             ticket.wake()
 
 
-def _cached_tokens(ticket: Ticket, member: Member, usage: Usage | None) -> int | None:
+def _cached_tokens(ticket: Ticket, member: Member, ending: Ending) -> int | None:
     """What the engine says that it held, where that can be compared with our prediction."""
-    if usage is None:
+    if ending.usage is None:
         return None
-    cached, api = usage.cached_tokens, api_of(ticket.request.path)
+    cached, api = ending.usage.cached_tokens, api_of(ticket.request.path)
     if cached is not None:
         member.apis_with_cached_tokens.add(api)
-    elif api in member.apis_with_cached_tokens:
+    elif api in member.apis_with_cached_tokens and not ending.cut_short:
         cached = 0  # vLLM 0.10 leaves the details out for a miss
     prefilled_elsewhere = ticket.decision and ticket.decision.prefill
     return cached if ticket.request.reads_cache and not prefilled_elsewhere else None

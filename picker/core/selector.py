@@ -84,7 +84,8 @@ class Selector:
             return error.rejection
         ejected = self.ejections.shunned(self._now())
         healthy = [each for each in endpoints if each not in ejected]
-        return Route([self._chain.random.choice(healthy or endpoints).address])
+        answering = [each for each in healthy if each.fresh]
+        return Route([self._chain.random.choice(answering or healthy or endpoints).address])
 
     def book(
         self, member: Member, request: Request, lookup: Lookup, rank: int | None = None, prefills: bool = True

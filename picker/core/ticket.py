@@ -36,6 +36,7 @@ class Ending:
 
     usage: Usage | None = None
     reply_bytes: int = 0
+    cut_short: bool = False  # we were being shown the reply, and never saw its end
 
 
 @dataclass(eq=False, slots=True)

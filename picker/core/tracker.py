@@ -169,7 +169,7 @@ class Tracker:
             elif not placement.guessed:  # it held them from before we listened, so it had nothing to say
                 for claim in claims:
                     if keys := claim.keys[: claim.prompt.exact_tokens // claim.shelf.block_size]:
-                        placement.cache.assume(keys)
+                        placement.cache.assume(keys, _capacity_tokens(member) // claim.shelf.block_size)
         if self.is_silent(member):
             for claim in claims:
                 self._infer_on_gpu(placement, _SILENT, claim.prompt)
@@ -197,26 +197,30 @@ class Tracker:
             shelf.touch(prompt.keys(shelf.block_size))
 
     def _infer_on_gpu(self, placement: Placement, name: str, prompt: Prompt, first_block: int = 0) -> None:
-        capacity = placement.member.endpoint.kv_capacity_tokens or _ASSUMED_CAPACITY_TOKENS
+        capacity = _capacity_tokens(placement.member)
         capacity = min([capacity, *(store.tokens for store in self.stores)])  # the GPU is a subset of a store
         placement.cache.infer(name, GPU, capacity, prompt.keys(placement.cache.block_size)[first_block:])
 
     def _correct(self, placement: Placement, claim: Claim, cached_tokens: int) -> int | None:
-        cache, shelf = placement.cache, claim.shelf
+        member, cache, shelf = placement.member, placement.cache, claim.shelf
         if claim.evicted or shelf is not cache.primary or claim.prompt.exact_tokens < claim.prompt.length:
             return None
         blocks = min(cached_tokens // shelf.block_size, len(claim.keys))
         # Other tiers and groups round or bound a hit, and a silent pod's blocks are only a guess.
-        if len(cache.shelves) == 1 and not self.stores and not self.is_silent(placement.member):
+        if len(cache.shelves) == 1 and not self.stores and not self.is_silent(member):
             if blocks < claim.confirmed_blocks:
                 shelf.disbelieve(claim.keys[blocks : claim.confirmed_blocks])
-            elif blocks * shelf.block_size > claim.predicted_tokens:
-                cache.assume(claim.keys[:blocks])
+            elif blocks * shelf.block_size > claim.predicted_tokens and member.endpoint.prefix_caching:
+                cache.assume(claim.keys[:blocks], _capacity_tokens(member) // shelf.block_size)
         claim.computed_from = cached_tokens
         return claim.predicted_tokens - cached_tokens
 
     def _cache(self, endpoint: Endpoint, rank: int) -> Cache:
         return self.index.cache(endpoint, rank, endpoint.block_size or self._block_size)
+
+
+def _capacity_tokens(member: Member) -> int:
+    return member.endpoint.kv_capacity_tokens or _ASSUMED_CAPACITY_TOKENS
 
 
 def _hit_whole(placement: Placement) -> bool:

@@ -93,6 +93,7 @@ class Conversation:
         self._reverse: ReverseRewrite | None = None
         self._usage = UsageScanner()
         self._reply_bytes = 0
+        self._awaits_reply_end = False
 
     def receive(self, message: pb.ProcessingRequest) -> list[Output]:
         phase = message.WhichOneof("request")
@@ -103,6 +104,7 @@ class Conversation:
         if phase == "response_headers":
             return self._reply_headers(message)
         if phase == "response_trailers":
+            self._awaits_reply_end = False
             held = self._reverse.feed(b"", last=True) if self._reverse else b""
             return [
                 *(messages.pieces("response_body", held, False) if held else ()),
@@ -113,6 +115,7 @@ class Conversation:
         if message.HasField("protocol_config"):
             self.request_mode = message.protocol_config.request_body_mode
             self.reply_mode = message.protocol_config.response_body_mode
+            self._awaits_reply_end = self.reply_mode != pb.NONE
         if message.HasField("metadata_context"):
             subset = messages.read_subset(message.metadata_context)
             self.subset = self.subset if subset is None else subset
@@ -160,7 +163,8 @@ class Conversation:
         self.state, self._chunks, self._held_bytes = State.CLOSED, [], 0
 
     def ending(self) -> Ending:
-        return Ending(self._usage.result() if self._reply_bytes else None, self._reply_bytes)
+        usage = self._usage.result() if self._reply_bytes else None
+        return Ending(usage, self._reply_bytes, cut_short=self._awaits_reply_end)
 
     def _request_headers(self, message: pb.HttpHeaders) -> list[Output]:
         if self.state is not State.HEADERS:
@@ -175,8 +179,10 @@ class Conversation:
             return self._too_large()
         if self.request_mode == pb.FULL_DUPLEX_STREAMED:
             return []
-        if self.request_mode not in (pb.BUFFERED, pb.BUFFERED_PARTIAL):
-            return self._ask("request_headers", visible=False)  # the headers go on before any body comes
+        if self.request_mode != pb.BUFFERED:
+            return self._ask(
+                "request_headers", visible=False
+            )  # the headers may go on before the body has come
         reply = messages.acknowledge("request_headers")
         if forged := [name for name in ROUTING_HEADERS if name in self.headers]:
             messages.mutate(reply.request_headers.response.header_mutation, {}, forged)
@@ -195,7 +201,7 @@ class Conversation:
             buffers.used_bytes += len(chunk)
         if message.end_of_stream or self.request_mode == pb.BUFFERED:
             return self._ask("request_body")
-        return self._ask("request_body", visible=False) if self.request_mode == pb.BUFFERED_PARTIAL else []
+        return []
 
     def _ask(self, phase: str, visible: bool = True) -> list[Output]:
         self.state, self._last_phase, self._chunks = State.ROUTING, phase, [b"".join(self._chunks)]
@@ -227,6 +233,7 @@ class Conversation:
         chunk, duplex = message.body, self.reply_mode == pb.FULL_DUPLEX_STREAMED
         outputs: list[Output] = [FirstChunk()] if chunk and not self._reply_bytes else []
         self._reply_bytes += len(chunk)
+        self._awaits_reply_end = not message.end_of_stream
         self._usage.feed(chunk)
         if self._reverse:
             # Only a duplex stream lets us hand over held bytes before the trailers.

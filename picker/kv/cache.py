@@ -43,7 +43,8 @@ class Cache:
         self.recent = recent
         self._watchers: dict[int, list[Claim]] = {}  # last key of a predicted hit -> requests under way
         self._restored: dict[int, array[int]] = {}  # key of a restored parent -> its assumed ancestors
-        self._restored_blocks = 0
+        self._restored_blocks = self._evictions = 0
+        self._unanchored: dict[int, int] = {}  # those of `_restored` with no known hash -> when they go
         self._parked: list[_Parked] = []
         self._parked_blocks = 0
         self._departed: OrderedDict[int, int] = OrderedDict()  # an offload may land after the GPU's removal
@@ -81,7 +82,7 @@ class Cache:
         self.retire()
         self.primary = AnnouncedShelf(self._holders, GPU, self.block_size, self.primary.group)
         self.shelves, self.inferred, self._parked = [self.primary], {}, []
-        self._restored, self._departed = {}, OrderedDict()
+        self._restored, self._unanchored, self._departed = {}, {}, OrderedDict()
         self._restored_blocks = self._parked_blocks = 0
 
     def retire(self) -> None:
@@ -177,8 +178,11 @@ class Cache:
             self._assume(parent, array("Q", keys))
         return parent
 
-    def assume(self, keys: "array[int]") -> None:
-        """The engine says that it held these, though we know no hash by which it would remove them."""
+    def assume(self, keys: "array[int]", capacity_blocks: int) -> None:
+        """The engine says that it held these. We know no hash by which it would remove them, so they go
+        once it has evicted a cache's worth of others."""
+        self._unanchored.pop(keys[-1], None)
+        self._unanchored[keys[-1]] = self._evictions + capacity_blocks
         self._assume(keys[-1], keys)
 
     def _assume(self, anchor: int, keys: "array[int]") -> None:
@@ -191,6 +195,7 @@ class Cache:
             self._drop_restored(next(iter(self._restored)))
 
     def _drop_restored(self, parent: int) -> None:
+        self._unanchored.pop(parent, None)
         ancestors = self._restored.pop(parent)
         self._restored_blocks -= len(ancestors) + 1
         self.primary.withdraw(self.primary.assumed, ancestors)
@@ -219,7 +224,7 @@ class Cache:
         for name in list(self.inferred):
             self.drop_inferred(name)
         self.primary.retire()
-        self._restored, self._restored_blocks = {}, 0
+        self._restored, self._unanchored, self._restored_blocks = {}, {}, 0
         self.primary = self.shelves[0] = AnnouncedShelf(self._holders, GPU, block_size)
         for claim in self.recent.expecting(self.rank):
             claim.place(self.primary, 0)
@@ -241,6 +246,13 @@ class Cache:
         if self._restored and shelf is self.primary:
             for key in filter(self._restored.__contains__, gone.values()):
                 self._drop_restored(key)
+            self._evictions += len(hashes)
+            while (
+                self._unanchored and self._unanchored[key := next(iter(self._unanchored))] <= self._evictions
+            ):
+                del self._unanchored[key]
+                if key in shelf.assumed:  # else an event has given it a hash since
+                    self._drop_restored(key)
         if shelf is self.primary and (len(self.shelves) > 1 or self._parked):
             self._departed.update(gone)
             while len(self._departed) > _MAX_DEPARTED:

@@ -81,7 +81,7 @@ class RecentClaims:
         """The keys before the event's blocks, if a recent prompt contains its tokens; else nothing."""
         size = event.block_size
         best: list[int] = []
-        for claim in self._claims:
+        for claim in self._like(event):
             position = _position(claim.prompt, event.tokens, size)
             if position:
                 keys = claim.prompt.keys(size)
@@ -94,13 +94,14 @@ class RecentClaims:
     def root(self, event: Stored) -> int | None:
         """The adapter and salt behind a first block whose event is too old to name them."""
         head = event.tokens[: event.block_size * TOKEN_BYTES]
-        for claim in self._claims:
+        for claim in self._like(event):
             prompt = claim.prompt
-            if event.adapter and prompt.root == BASE_ROOT:
-                continue
             if prompt.tokens.startswith(head) and claim.awaits(prompt.keys(event.block_size)[0]):
                 return prompt.root
         return None
+
+    def _like(self, event: Stored) -> list[Claim]:
+        return [claim for claim in self._claims if not event.adapter or claim.prompt.root != BASE_ROOT]
 
 
 def _position(prompt: Prompt, tokens: bytes, block_size: int) -> int:

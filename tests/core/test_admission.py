@@ -206,3 +206,30 @@ def test_waiting_does_not_roll_the_admitter_again():
     for _ in range(50):
         rig.advance(0.05)
     assert len(waiting) > 10 and all(each.outcome is None for each in waiting)
+
+
+def test_behind_a_tied_head_room_still_goes_by_priority_and_not_to_newcomers():
+    rig = gated()
+    rig.router.objectives = {"high": 5}
+    high = {"headers": {"x-llm-d-inference-objective": "high"}}
+    tied, low, urgent = rig.submit(to=A, **high), rig.submit(ids(99), to=B), rig.submit(ids(99), **high)
+    rig.scrape(B)
+    newcomer = rig.submit(ids(99))
+    assert [each.outcome is None for each in (tied, low, urgent, newcomer)] == [True, True, False, True]
+
+
+def test_however_many_are_tied_to_full_pods_the_last_gets_its_turn():
+    pods = [f"10.0.0.{n}:8000" for n in range(1, 31)]
+    rig = Rig(config_text(("kv-headroom-gate", {"minFreePercent": 10})), pods)
+    for pod in pods:
+        rig.scrape(pod, kv_usage=0.95)
+    waiting = [rig.submit(to=pod) for pod in pods]
+    rig.scrape(pods[-1])
+    for _ in range(10):
+        rig.advance(0.05)
+    assert [each.outcome is not None for each in waiting] == [False] * 29 + [True]
+
+
+def test_a_hint_that_names_no_pod_does_not_wait():
+    rig, _ = one_at_a_time()
+    assert dropped(rig.submit(to=C)) == (503, "rejected-no-endpoints")

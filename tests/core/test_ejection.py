@@ -17,7 +17,7 @@ def test_an_ejected_pod_gets_one_probe_at_a_time_and_a_wholly_failing_pool_still
     probes = [each for each in (rig.submit() for _ in range(20)) if each.outcome.destinations == [A]]
     assert len(probes) == 1
     for _ in range(3):
-        rig.serve(status=500, to=B)
+        rig.serve(status=502, to=B)
     assert isinstance(rig.submit().outcome, Route)
     rig.finish(probes[0])
     assert {rig.serve() for _ in range(20)} == {A}
@@ -54,7 +54,7 @@ def test_refused_clients_cannot_fill_our_memory():
     rig = Rig()
     for number in range(2000):
         rig.serve(status=404, target_model=str(number))
-    assert len(rig.router.selector.ejections._by_client) == 1024
+    assert len(rig.router.selector.ejections._scoped) == 1024
 
 
 @pytest.mark.parametrize("bad", [A, C])
@@ -72,3 +72,26 @@ def test_with_prefill_and_decode_apart_the_guilty_one_stays_ejected(bad):
             rig.finish(ticket if failed else running.pop(0), 503 if failed else 200)
     assert 3 <= failures <= 12
     assert [a for a in roles if rig.endpoint(a) in rig.router.selector.ejections] == [bad]
+
+
+def test_retries_of_a_prompt_that_gets_500_move_on_and_eject_nobody_for_others():
+    rig = Rig()
+    for _ in range(5):
+        rig.serve(ids(9), status=500, to=A)
+    assert {rig.serve(ids(9)) for _ in range(20)} == {B} and {rig.serve() for _ in range(20)} == {A, B}
+
+
+def test_neither_a_client_error_nor_an_old_success_clears_a_pod():
+    rig = Rig()
+    old = rig.submit(to=A)
+    rig.advance(1)
+    for number, status in enumerate([500, 500, 400, 404, 500]):
+        rig.serve(ids(9, number), status=status, to=A)
+    rig.finish(old)
+    assert {rig.serve() for _ in range(20)} == {B}
+
+
+def test_a_request_with_no_body_avoids_a_pod_that_does_not_answer():
+    rig = Rig()
+    rig.router.pool.scrape_failed(rig.router.pool.members[A], "down")
+    assert {rig.router.selector.any_endpoint(None).destinations[0] for _ in range(20)} == {B}

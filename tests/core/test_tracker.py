@@ -1,6 +1,7 @@
 """Tiers, expected blocks, inference and correction, as the router sees them."""
 
 import itertools
+import time
 
 import pytest
 
@@ -317,3 +318,43 @@ def test_the_miss_of_an_adapter_that_was_new_to_us_spares_the_base_models_chain(
     rig.publish(A, stored(PROMPT, space=1, lora_name="red"))
     rig.finish(ticket, cached_tokens=0)
     assert (rig.cached(A, PROMPT), rig.cached(A, PROMPT, adapter="red")) == (160, 160)
+
+
+def test_a_reply_that_was_cut_short_proves_no_miss_and_fills_no_store():
+    rig = Rig(blend({"indexerConfig": {"inferredStores": [{"name": "cpu", "capacityTokens": 9999}]}}))
+    rig.publish(A, stored(PROMPT))
+    rig.finish(rig.submit(PROMPT, to=A), cached_tokens=160)
+    for tokens, ending in [(PROMPT, Ending(Usage(161, 1), 99, True)), (ids(161, 1), Ending(cut_short=True))]:
+        ticket = rig.submit(tokens, to=A, stream=True)
+        rig.router.responded(ticket, 200)
+        rig.router.release(ticket, ending)
+        assert ticket.prediction_error_tokens is None
+    rig.advance(3)
+    assert rig.cached(A, ids(161, 1)) == 0
+
+
+def test_blocks_known_from_a_reply_alone_go_once_the_cache_has_turned_over():
+    rig = Rig()
+    rig.scrape(A, capacity_tokens=320, block_size=16)
+    rig.publish(A)
+    rig.finish(rig.submit(PROMPT, to=A), cached_tokens=160)
+    rig.advance(3)
+    for seed, cached in [(1, 160), (2, 0)]:
+        rig.publish(A, removed(ids(160, seed)))
+        assert rig.cached(A, PROMPT) == cached
+
+
+def test_an_adapters_event_restores_no_chain_of_the_base_model():
+    rig = Rig()
+    for adapter in ("red", None):
+        rig.finish(rig.submit(PROMPT, to=A, adapter=adapter), status=400)
+    rig.advance(3)
+    rig.publish(A, stored(PROMPT, first=7, lora_name="red"))
+    assert (rig.cached(A, PROMPT), rig.cached(A, PROMPT, adapter="red")) == (0, 160)
+
+
+def test_ranks_that_a_restarted_engine_no_longer_has_are_never_named():
+    rig = two_ranks()
+    rig.scrape(A, started_at=1.0)
+    rig.scrape(A, started_at=time.time() + 60)
+    assert not any(rig.submit(PROMPT, to=A).outcome.request_headers for _ in range(3))

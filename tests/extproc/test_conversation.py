@@ -141,3 +141,17 @@ def test_messages_in_any_order_never_raise_leak_or_ask_twice(seed):
             assert conversation.answer(random.choice([ROUTE, errors.NO_ENDPOINTS]))
     conversation.close()
     assert asked <= 1 and buffers.used_bytes == 0
+
+
+@pytest.mark.parametrize("last", [None, body("response", b"", True), trailers("response")])
+def test_a_reply_is_cut_short_until_its_end_is_seen(last):
+    conversation = Conversation(Buffers())
+    opening = [headers(end=True, mode=pb.BUFFERED), headers("response"), body("response", b"a", False)]
+    talk(conversation, [*opening, last] if last else opening)
+    assert conversation.ending().cut_short == (last is None)
+
+
+@pytest.mark.parametrize("mode", [pb.NONE, pb.STREAMED, pb.BUFFERED_PARTIAL])
+def test_where_the_headers_may_go_on_alone_they_carry_the_pick(mode):
+    (reply,) = talk(Conversation(Buffers()), [headers(mode=mode)])
+    assert set_headers(reply)["x-gateway-destination-endpoint"] == "10.0.0.1:8000"

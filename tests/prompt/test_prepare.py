@@ -98,7 +98,7 @@ def test_media_is_known_by_its_reference_and_ends_the_credit_of_other_media(smol
         parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": words(200)}]
         messages = [{"role": "system", "content": words(100)}, {"role": "user", "content": parts}]
         asked = preparation(CHAT, messages=messages)
-        assert asked.engine_requests() == []  # the engine would fetch it
+        assert url not in str(asked.engine_requests())  # the engine would fetch it
         prepared = asked.local(smol) if local else asked.estimate("why")
         assert prepared.has_media and prepared.degraded == "media"
         return prepared.prompts[0]
