@@ -6,7 +6,7 @@ import logging
 import signal
 import ssl
 import time
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from random import Random
 from typing import Any
 
@@ -64,7 +64,7 @@ class App:
         self._view = PoolView()
         self._view_version: object = None
         self._cleanup = contextlib.AsyncExitStack()
-        self._serving = False
+        self._serving = self._closing = False
         self._health = Health(self._is_ready, options.ha_enable_leader_election)
         self._front: ExtProcServer | Workers | None = None
         self._envoy: Envoy | None = None
@@ -96,9 +96,8 @@ class App:
         resigning = asyncio.ensure_future(self._cluster.resign()) if self._cluster else None
         if self._front:
             timeout_s, started = self.options.drain_timeout, time.monotonic()
-            streams = asyncio.ensure_future(
-                self._front.drain(timeout_s, lambda: self.router.reject_waiting(errors.SHUTTING_DOWN))
-            )
+            patient = self._cluster is not None
+            streams = asyncio.ensure_future(self._front.drain(timeout_s, self._stop_routing, patient))
             if self._envoy:
                 await asyncio.wait([streams], timeout=drain_patience_s(timeout_s))
                 await self._envoy.drain(started + timeout_s - time.monotonic())
@@ -106,15 +105,19 @@ class App:
         if resigning:
             await asyncio.wait([resigning], timeout=2)
 
+    def _stop_routing(self) -> None:
+        self._closing = True
+        self.router.reject_waiting(errors.SHUTTING_DOWN)
+
     async def close(self) -> None:
         await self.tasks.close()
         await self._cleanup.aclose()
 
     # What discovery tells us
 
-    def set_endpoints(self, endpoints: list[Endpoint]) -> None:
+    def set_endpoints(self, endpoints: list[Endpoint], unready_pods: Container[str] = ()) -> None:
         before = set(self.router.pool.members)
-        self.router.set_endpoints([*map(Endpoint, self.options.endpoint), *endpoints])
+        self.router.set_endpoints([*map(Endpoint, self.options.endpoint), *endpoints], unready_pods)
         after = set(self.router.pool.members)
         if before != after:
             changes = [f"+{each}" for each in sorted(after - before)] + [
@@ -194,7 +197,7 @@ class App:
                 self.tasks.start("watching the endpoint file", source.watch)
         elif options.endpoint:
             self.set_endpoints([])
-        elif options.pool_name:
+        elif options.pool_name or options.endpoint_selector:
             wanted = ClusterOptions(
                 namespace=options.pool_namespace,
                 pool_name=options.pool_name,
@@ -303,6 +306,8 @@ class App:
             now = self._health.loop_ticked_at = time.monotonic()
             self.router.tick()
             self.view()
+            if self.events and self._cluster:
+                self.events.listen(not (self._cluster.following or self._closing))
             if now - examined_at >= 1:
                 examined_at, untidy = now, True
                 self.monitor.doctor.examine()

@@ -42,6 +42,7 @@ class Events:
         self._context.set(zmq.MAX_SOCKETS, 16_384)
         self._dialled: dict[str, _Subscription] = {}
         self._bound: _Subscription | None = None
+        self._bind_failed = False
         self._sources: dict[Member, dict[int, EventSource]] = {}
         self._no_replay_until: dict[Member, float] = {}
         self._ready: dict[_Subscription, None] = {}
@@ -59,20 +60,28 @@ class Events:
                 endpoint = re.sub(
                     r"^tcp://(\*|0\.0\.0\.0|\[::\]):", f"tcp://{join_address(self._host, '')}", endpoint
                 )
-            self._bound = self._subscription(ipv6="[" in endpoint or "*" in endpoint)
-            self._bound.bound = True
-            try:
-                self._bound.socket.bind(endpoint)
-                self.listening_on = endpoint
-            except zmq.ZMQError as error:
-                problem = f"cannot listen on {endpoint} for KV events: {zmq.strerror(error.errno or 0)}"
+            if problem := self._bind(endpoint):
                 if not implied:
-                    raise StartupError(problem) from None
+                    raise StartupError(problem)
                 log.warning("%s; only pods that we can dial will be heard", problem)
         self._tasks.start("applying events", self._pump)
 
+    def listen(self, wanted: bool) -> None:
+        """Hang up on the pods that dial us, or take them again. A bind that fails is tried at the next call.
+
+        A Service moves no open connection, and sends us new ones until our probes have failed. So the port
+        stays closed, and pods dial on until they reach the replica that routes.
+        """
+        if self._bound and not wanted:
+            self._close(self._bound)
+            self._bound = None
+        elif wanted and self.listening_on and not self._bound:
+            if (problem := self._bind(self.listening_on)) and not self._bind_failed:
+                log.warning("%s; retrying", problem)
+            self._bind_failed = bool(problem)
+
     def sync(self) -> None:
-        members = self._router.pool.members.values()
+        members = self._router.pool.followed.values()
         self._sources = {member: self._sources[member] for member in members if member in self._sources}
         self._no_replay_until = {m: self._no_replay_until[m] for m in members if m in self._no_replay_until}
         wanted: dict[str, list[str]] = {}
@@ -101,6 +110,17 @@ class Events:
         for subscription in filter(None, [self._bound, *self._dialled.values()]):
             self._close(subscription)
         self._context.destroy(linger=0)
+
+    def _bind(self, endpoint: str) -> str | None:
+        """Returns the problem, if there is one."""
+        subscription = self._subscription(ipv6="[" in endpoint or "*" in endpoint)
+        try:
+            subscription.socket.bind(endpoint)
+        except zmq.ZMQError as error:
+            self._close(subscription)
+            return f"cannot listen on {endpoint} for KV events: {zmq.strerror(error.errno or 0)}"
+        subscription.bound, self._bound, self.listening_on = True, subscription, endpoint
+        return None
 
     def _subscription(self, ipv6: bool) -> _Subscription:
         socket = self._context.socket(zmq.SUB)

@@ -113,11 +113,18 @@ class ExtProcServer:
             raise StartupError(f"cannot listen on {address} for ext-proc") from None
         await server.start()
 
-    async def drain(self, timeout_s: float, closing: Callable[[], None] = lambda: None) -> None:
-        """Serve on while gateways learn that we are leaving, then let open streams finish."""
+    async def drain(
+        self, timeout_s: float, closing: Callable[[], None] = lambda: None, patient: bool = False
+    ) -> None:
+        """Serve on while gateways learn that we are leaving, then let open streams finish.
+
+        A lull ends the wait, unless we are `patient`: behind a Service, a lull proves nothing.
+        """
         started = time.monotonic()
         patience_s = drain_patience_s(timeout_s)
-        while (now := time.monotonic()) - self._last_stream_at < _QUIET_S and now - started < patience_s:
+        while (now := time.monotonic()) - started < patience_s:
+            if not patient and now - self._last_stream_at >= _QUIET_S:
+                break
             await asyncio.sleep(0.05)
         closing()
         if self._server:

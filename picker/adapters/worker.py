@@ -35,7 +35,7 @@ class Parent:
         loop = asyncio.get_running_loop()
         self.channel = Channel(self._receive)
         self.options: asyncio.Future[WorkerOptions] = loop.create_future()
-        self.drain_s: asyncio.Future[float] = loop.create_future()
+        self.drain: asyncio.Future[tuple[float, bool]] = loop.create_future()
         self.view = PoolView()
         self.answers: dict[int, asyncio.Queue[Outcome | None]] = {}
         self._numbers = itertools.count()
@@ -67,8 +67,8 @@ class Parent:
                 self.view = view
             case "start", options:
                 self.options.set_result(options)
-            case "drain", seconds if not self.drain_s.done():
-                self.drain_s.set_result(seconds)
+            case "drain", timeout_s, patient if not self.drain.done():
+                self.drain.set_result((timeout_s, patient))
 
 
 class _RemoteCall:
@@ -108,7 +108,8 @@ async def _serve(descriptor: int) -> None:
     await server.start()
     process.tune()
     channel.send("ready")
-    await server.drain(await parent.drain_s, lambda: channel.send("closing"))
+    timeout_s, patient = await parent.drain
+    await server.drain(timeout_s, lambda: channel.send("closing"), patient)
     channel.close()
     await channel.closed
 

@@ -77,11 +77,11 @@ class Workers:
         ready = {pid: worker for pid, worker in self._running.items() if worker.ready.is_set()}
         return [{"pid": pid, "requests": w.requests, "streams": len(w.tickets)} for pid, w in ready.items()]
 
-    async def drain(self, timeout_s: float, closing: Callable[[], None]) -> None:
+    async def drain(self, timeout_s: float, closing: Callable[[], None], patient: bool) -> None:
         self._draining = True
         for worker in self._running.values():
             worker.closing = closing
-            worker.channel.send("drain", timeout_s)
+            worker.channel.send("drain", timeout_s, patient)
         await asyncio.wait(self._slots, timeout=timeout_s + 1)
 
     async def _keep_one(self) -> None:

@@ -172,7 +172,7 @@ def _settle(options: Options, environment: Mapping[str, str]) -> None:
     objectives(options)
     options.pool_namespace = options.pool_namespace or environment.get("NAMESPACE") or "default"
     if options.endpoint_selector:  # as upstream: the Deployment's name, taken from the pod's
-        options.pool_name = environment.get("POD_NAME", "").rsplit("-", 2)[0] or "default"
+        options.pool_name = environment.get("POD_NAME", "").rsplit("-", 2)[0]
 
 
 def _overridden(options: Options, given: Collection[str]) -> Iterator[str]:

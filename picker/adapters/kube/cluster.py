@@ -35,6 +35,11 @@ class Cluster:
     def leading(self) -> bool:
         return self._election is None or self._election.leading
 
+    @property
+    def following(self) -> bool:
+        """A rival holds the Lease. In an outage we may neither lead nor follow."""
+        return bool(self._election and self._election.rival)
+
     async def run(self) -> None:
         """Watch and campaign until cancelled."""
         async with self._client.opened(), asyncio.TaskGroup() as tasks:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Protocol, TypeVar
 
 from msgspec import Raw
@@ -10,7 +10,7 @@ from msgspec import Raw
 from picker.adapters.kube import objects
 from picker.adapters.kube.client import Client
 from picker.adapters.kube.mirror import Mirror, Source
-from picker.adapters.kube.objects import Objective, PoolRef, PoolSpec, ReadyPod, Rewrite
+from picker.adapters.kube.objects import LivePod, Objective, PoolRef, PoolSpec, Rewrite
 from picker.adapters.kube.options import POOL_VERSIONS, ClusterOptions
 from picker.adapters.kube.problems import Problems
 from picker.api import Endpoint
@@ -25,8 +25,8 @@ _COALESCE_S = 0.02
 
 
 class Listener(Protocol):
-    def set_endpoints(self, endpoints: list[Endpoint]) -> None:
-        """The whole pool, as fresh objects."""
+    def set_endpoints(self, endpoints: list[Endpoint], unready_pods: Container[str]) -> None:
+        """The whole pool, as fresh objects, and the uids of the pods that lack only readiness."""
 
     def set_objectives(self, priorities: dict[str, int]) -> None: ...
 
@@ -41,7 +41,7 @@ class Discovery:
         self.synced = False
         self._options, self._client, self._problems, self._listener = options, client, problems, listener
         self._changed = asyncio.Event()
-        self._pods: Mirror[ReadyPod] | None = None
+        self._pods: Mirror[LivePod] | None = None
         self._pods_task: asyncio.Task[None] | None = None
         self._pools: dict[str, Mirror[PoolSpec]] = {}  # by group, the configured one first
         self._objectives: list[Mirror[Objective]] = []
@@ -50,6 +50,7 @@ class Discovery:
         self._found_as_configured = False
         self._said: dict[str, str] = {}  # the last line on each of a few topics
         self._told_endpoints: dict[str, tuple[str, str, int, dict[str, str]]] | None = None
+        self._told_unready: frozenset[str] = frozenset()
         self._told_priorities: dict[str, int] = {}
         self._told_rules: list[RewriteRule] = []
         if not options.endpoint_selector:
@@ -90,7 +91,7 @@ class Discovery:
         policies_settled = [self._tell_objectives(), self._tell_rewrites()]
         if pool is None:
             self.synced = False
-            if self._told_endpoints:
+            if self._told_endpoints or self._told_unready:
                 self._tell_endpoints([], ())
         elif self._pods and self._pods.loaded:  # until a new selector has loaded, the old pods serve
             self._tell_endpoints(list(self._pods.items.values()), pool.ports)
@@ -124,26 +125,28 @@ class Discovery:
             return
         if self._pods_task:
             self._pods_task.cancel()
-        self._pods = self._mirror(Source("v1", "pods", objects.ready_pod, query)) if query else None
+        self._pods = self._mirror(Source("v1", "pods", objects.live_pod, query)) if query else None
         self._pods_task = tasks.create_task(self._pods.run()) if self._pods else None
 
-    def _tell_endpoints(self, pods: Sequence[ReadyPod], ports: Sequence[int]) -> None:
+    def _tell_endpoints(self, pods: Sequence[LivePod], ports: Sequence[int]) -> None:
         # A lost node's pod can stay Ready after its address has gone to another; the newer one has it.
         wanted = {
             join_address(pod.ip, port): (pod.name, pod.uid, rank, pod.labels)
             for pod in sorted(pods, key=lambda pod: (pod.created, pod.name))
             for rank, port in enumerate(ports)
-            if pod.active_ports is None or str(port) in pod.active_ports
+            if pod.ready and (pod.active_ports is None or str(port) in pod.active_ports)
         }
-        if wanted != self._told_endpoints:
+        unready = frozenset(pod.uid for pod in pods if not pod.ready)
+        if (wanted, unready) != (self._told_endpoints, self._told_unready):
             namespace = self._options.namespace
             self._listener.set_endpoints(
                 [
                     Endpoint(address, f"{name}-rank-{rank}", namespace, dict(labels), pod=uid, rank=rank)
                     for address, (name, uid, rank, labels) in wanted.items()
-                ]
+                ],
+                unready,
             )
-            self._told_endpoints = wanted
+            self._told_endpoints, self._told_unready = wanted, unready
 
     def _tell_objectives(self) -> bool:
         priorities = {name: each.priority or 0 for name, each in self._ours(self._objectives).items()}

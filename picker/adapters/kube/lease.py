@@ -45,6 +45,7 @@ class Election:
         self._name = f"epp-{options.namespace}-{options.pool_name}.llm-d.ai"
         self._leases = resource_path("coordination.k8s.io/v1", options.namespace, "leases")
         self._identity = f"{socket.gethostname()}_{uuid.uuid4()}"
+        self.rival = ""  # who held the Lease when we last looked, unless we did
         self._leading_until = -math.inf
         self._seen: _Spec | None = None
         self._seen_at = 0.0
@@ -88,7 +89,11 @@ class Election:
         if held != self._seen:
             self._seen, self._seen_at = held, now
         ours = held.holder_identity == self._identity
-        if held.holder_identity and not ours:
+        rival = "" if ours else held.holder_identity or ""
+        if rival and rival != self.rival:
+            log.info("following: Lease %s is held by %.300s", self._name, rival)
+        self.rival = rival
+        if rival:
             self._leading_until = -math.inf
             if now < self._seen_at + (held.lease_duration_seconds or self._options.lease_duration_s):
                 return
@@ -105,7 +110,7 @@ class Election:
             await self._call("PUT", structs.replace(lease, spec=spec))
         else:
             await self._call("POST", _Lease({"name": self._name}, spec))
-        self._leading_until = now + self._options.renew_deadline_s
+        self._leading_until, self.rival = now + self._options.renew_deadline_s, ""
 
     async def _read(self) -> _Lease | None:
         try:

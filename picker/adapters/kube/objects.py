@@ -38,6 +38,7 @@ class _Condition(Struct):
 
 class _PodStatus(Struct):
     ip: str = field(default="", name="podIP")
+    phase: str = ""
     conditions: list[_Condition] | None = None
 
 
@@ -47,27 +48,28 @@ class _Pod(Struct):
 
 
 @dataclass(frozen=True)
-class ReadyPod:
+class LivePod:
     name: str
     uid: str
     created: str
     ip: str
     labels: dict[str, str]
     active_ports: frozenset[str] | None  # None means all
+    ready: bool
 
 
-def ready_pod(raw: Raw) -> ReadyPod | None:
+def live_pod(raw: Raw) -> LivePod | None:
     pod = decode(raw, type=_Pod)
     metadata, status = pod.metadata, pod.status
     ready = _Condition("Ready", "True") in (status.conditions or ())
-    if metadata.deletion_timestamp or not ready or not status.ip:
+    if metadata.deletion_timestamp or status.phase in ("Succeeded", "Failed") or not status.ip:
         return None
     ip = parse_address(join_address(status.ip, 1)).rpartition(":")[0].strip("[]")
     annotations = metadata.annotations or {}
     listed = next((annotations[key] for key in _ACTIVE_PORTS if key in annotations), None)
     ports = None if listed is None else frozenset(port.strip() for port in listed.split(","))
     created = metadata.creation_timestamp or ""
-    return ReadyPod(metadata.name, metadata.uid, created, ip, metadata.labels or {}, ports)
+    return LivePod(metadata.name, metadata.uid, created, ip, metadata.labels or {}, ports, ready)
 
 
 class _Selector(Struct, rename="camel"):

@@ -20,7 +20,8 @@ class Heard:
     def __init__(self):
         self.pools, self.priorities, self.rules = [], {}, []
 
-    def set_endpoints(self, endpoints):
+    def set_endpoints(self, endpoints, unready_pods):
+        self.unready = unready_pods
         self.pools.append({each.address: each.name for each in endpoints})
 
     def set_objectives(self, priorities):
@@ -73,6 +74,22 @@ async def test_follows_pods_ports_and_selector(server, space, monkeypatch):
         await server.call("DELETE", pool)
         await heard.pool()
         assert not cluster.synced
+
+
+async def test_only_a_pod_that_may_come_back_counts_as_unready(server, space):
+    paths = [await space.pod(f"p{n}", f"127.0.0.{n + 10}", ready=False) for n in range(5)]
+    merge = "application/merge-patch+json"
+    async with watching(space) as (_, heard):
+        assert len(heard.unready) == 5
+        await server.call("PATCH", paths[0], {"metadata": {"finalizers": ["a.b/c"]}}, merge)
+        for path in paths[:2]:
+            await server.call("DELETE", path)
+        await server.call("PATCH", f"{paths[2]}/status", {"status": {"phase": "Failed"}}, merge)
+        await space.pod("p3", "127.0.0.13", ready=False, app="other")
+        uid = (await server.call("GET", paths[4]))["metadata"]["uid"]
+        await until(lambda: heard.unready == {uid})
+        await server.call("DELETE", await space.pool(8000))
+        await until(lambda: not heard.unready)
 
 
 async def test_finds_a_pool_in_the_older_group(server, space):
@@ -150,16 +167,19 @@ async def test_certificates_and_plugins(server, space):
             await heard.pool("127.0.0.2:8000")
 
 
-async def test_waits_out_a_go_leader_and_hands_over_on_resigning(server, space):
+async def test_waits_out_a_go_leader_and_hands_over_on_resigning(server, space, caplog):
+    caplog.set_level(logging.INFO)
     # This holder's clock is far ahead, which must not matter.
     held = {"holderIdentity": "go", "leaseDurationSeconds": 3600, "renewTime": "2099-01-01T00:00:00.000000Z"}
     lease = "coordination.k8s.io/v1", "Lease", space.lease.rpartition("/")[2]
     await space.put(*lease, spec=held)
     async with watching(space, **ELECTION) as (first, _):
+        await until(lambda: first.following)
         await asyncio.sleep(0.3)
         assert not first.leading
         await space.put(*lease, spec={**held, "leaseDurationSeconds": 1})
         await until(lambda: first.leading)
+        assert not first.following and caplog.text.count("is held by go") == 1
         await first.resign()
         assert not first.leading
         assert not (await server.call("GET", space.lease))["spec"].get("holderIdentity")

@@ -12,7 +12,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from picker.adapters.tls import self_signed
 from picker.sim.pods import Pod, PodConfig
-from tests.support.stack import INSTANT, MODEL, Picker, completion, fetch, free_port, gateway, until
+from tests.support.rig import blend
+from tests.support.stack import INSTANT, MODEL, Picker, completion, fetch, free_port, gateway, until, words
 
 EPP = str(Path(sys.executable).with_name("epp"))
 CONFIG = """
@@ -23,9 +24,9 @@ schedulingProfiles: [{name: default, plugins: [{pluginRef: random-picker}]}]
 """
 
 
-def epp(space, *flags):
+def epp(space, *flags, config=CONFIG):
     flags = "--pool-name=vllm", f"--pool-namespace={space.name}", f"--kubeconfig={space.kubeconfig}", *flags
-    return Picker(*flags, command=[EPP], config=CONFIG, gateway=False)
+    return Picker(*flags, command=[EPP], config=config, gateway=False)
 
 
 async def ready(picker, service="readiness"):
@@ -127,6 +128,88 @@ async def test_a_follower_takes_over_from_a_dead_leader(space):
             assert await ready(follower, "liveness") and not await ready(follower)
             await leader.stop(signal.SIGKILL)
             await until(lambda: ready(follower))
+
+
+async def test_a_leader_that_loses_the_lease_hangs_up_on_publishers_until_it_leads_again(space):
+    lease = "coordination.k8s.io/v1", "Lease", space.lease.rpartition("/")[2]
+    async with epp(space, "--ha-enable-leader-election", "--ha-retry-period=100ms", config=blend()) as picker:
+        address = "127.0.0.1", int(picker.events.rpartition(":")[2])
+
+        async def connect():
+            with contextlib.suppress(ConnectionError):
+                return await asyncio.open_connection(*address)
+
+        async def refused():
+            if connection := await connect():
+                connection[1].close()
+            return not connection
+
+        await until(lambda: ready(picker))
+        reader, writer = await until(connect)
+        await reader.read(1)  # ZMQ's greeting
+        await space.put(*lease, spec={"holderIdentity": "rival", "leaseDurationSeconds": 3600})
+        await asyncio.wait_for(reader.read(), 20)  # sooner than ZMQ gives up on a handshake
+        writer.close()
+        await until(refused)
+        await space.put(*lease, spec={"holderIdentity": ""})
+        async with Pod(PodConfig(events=picker.events)) as pod:
+            await pod.wait_for_subscriber()
+
+
+async def test_election_by_selector_needs_a_name_for_its_lease():
+    flags = "--endpoint-selector=app=a", "--endpoint-target-ports=1", "--ha-enable-leader-election"
+    picker = await Picker(*flags, config=CONFIG, gateway=False, env={"POD_NAME": ""}).start(wait=False)
+    assert await picker.exit_code() == 1 and "needs POD_NAME" in picker.log
+
+
+async def test_an_unready_pod_is_still_dialled_and_its_restart_is_noticed(space):
+    events = free_port()
+    config = blend({"kvEventsConfig": {"podDiscoveryConfig": {"socketPort": events}}})
+    pod = Pod(PodConfig(events=f"tcp://*:{events}", bind_events=True, costs=INSTANT))
+    before, during = (completion(words(100, stem)) for stem in "ab")
+    async with pod, epp(space, "--metrics-endpoint-auth=false", config=config) as picker:
+
+        async def turn(ready):
+            async def seen():
+                return [each["fresh"] for each in (await picker.endpoints()).values()] == [True] * ready
+
+            await space.pod("a", "127.0.0.1", ready=ready)
+            await until(seen)
+
+        async def serve(body, batches):
+            async def applied():
+                return await picker.metric("kv_picker_event_batches_total", outcome="applied") >= batches
+
+            await fetch(f"{pod.url}/v1/completions", body)
+            await until(applied)
+
+        await space.pool(pod.port)
+        await turn(ready=True)
+        await pod.wait_for_subscriber()
+        await serve(before, 1)
+        await turn(ready=False)
+        await serve(during, 2)
+        assert await picker.findings() == {}
+        await turn(ready=True)
+        assert await picker.cached(before) == await picker.cached(during) == {pod.address: 96}
+        await turn(ready=False)
+        pod.restart()
+        await turn(ready=True)
+        assert await picker.cached(before) == {pod.address: 0}
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+async def test_a_quiet_picker_serves_on_after_sigterm(space, workers):
+    async with Pod(PodConfig(costs=INSTANT)) as pod:
+        await space.pool(pod.port)
+        await space.pod("a", "127.0.0.1")
+        async with epp(space, f"--workers={workers}") as picker, gateway(picker.grpc_port) as url:
+            await until(lambda: ready(picker))
+            picker.process.send_signal(signal.SIGTERM)
+            await until(lambda: "draining" in picker.log)
+            await asyncio.sleep(0.3)
+            assert not await ready(picker)
+            assert (await fetch(f"{url}/v1/completions", completion("a"))).status == 200
 
 
 KEBAB = (
