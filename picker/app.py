@@ -58,6 +58,7 @@ class App:
         self.router.selector.emit_scores = options.emit_endpoint_scores
         self.monitor = Monitor(self.router, options.pool_name or "default")
         self.monitor.extras["tasks"] = lambda: len(asyncio.all_tasks())
+        self.monitor.is_ready = self._is_ready
         self.tasks = Tasks()
         self._own_objectives = dict(objectives or {})
         self._rewrites: list[RewriteRule] = []

@@ -9,6 +9,24 @@ groups:
         annotations:
           summary: "{{ $labels.code }} {{ $labels.endpoint }}"
           description: Requests are served, but routed worse than they could be. `picker doctor` gives the fix.
+      # These two know a picker by its metrics of the last 6 h, so they need no job name. After you remove
+      # a pool on purpose, silence them for that long.
+      - alert: KvPickerDown
+        expr: up == 0 and on (job, instance) last_over_time(kv_picker_ready[6h])
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The picker at {{ $labels.instance }} answers no scrape.
+      - alert: KvPickerNoneReady
+        expr: |
+          (max by (job, namespace, name) (last_over_time(kv_picker_ready[6h]))
+            unless on (job, namespace, name) kv_picker_ready == 1)
+          or absent(last_over_time(kv_picker_ready[6h]))
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No picker is ready{{ with $labels.name }} for {{ . }}{{ end }}.
+          description: Requests fail, or go unrouted where the gateway fails open.
       - alert: KvPickerNoReadyPods
         expr: inference_pool_ready_pods == 0
         for: 2m

@@ -30,6 +30,7 @@ class Monitor(Collector):
         self.doctor, self.recent = Doctor(router, self.token_checks), Recent()
         router.observers += [self.traffic, self.causes, self.doctor, self.recent]
         self.extras: dict[str, Callable[[], Any]] = {}  # what adapters add to the status
+        self.is_ready: Callable[[], bool] = lambda: True
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
@@ -107,6 +108,9 @@ class Monitor(Collector):
 
     def _pool_metrics(self) -> Iterator[Metric]:
         pool, endpoints = (self._pool_name,), self.router.pool.endpoints
+        yield family(
+            "kv_picker_ready", "1 while this replica is ready.", ("name",), [(pool, self.is_ready())]
+        )
         fresh = [each for each in endpoints if each.fresh]
         for text, old, new, value in [
             (

@@ -161,6 +161,7 @@ class Traffic(Observer):
         if isinstance(outcome, Rejection):
             if outcome is not errors.CANCELLED:
                 self.errors.add((*labels, outcome.code))
+                self.requests.add(labels, 0)  # an error ratio needs this series, even if nothing is routed
             return
         assert outcome is not None and ticket.decision is not None
         self._running[ticket] = labels

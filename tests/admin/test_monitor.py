@@ -35,8 +35,8 @@ async def test_every_metric_that_dashboards_and_alerts_query_is_exported():
     queries += [
         rule["expr"] for rule in yaml.safe_load((folder / "alerts.yaml").read_text())["groups"][0]["rules"]
     ]
-    bare = re.sub(r"\{.*?\}|\[.*?\]|by \(.*?\)|\w+ ?\(", " ", " ".join(queries))
-    queried = set(re.findall(r"[a-z]\w+", bare)) - {"sum", "max"}
+    bare = re.sub(r"\{.*?\}|\[.*?\]|(by|on) \(.*?\)|\w+ ?\(", " ", " ".join(queries))
+    queried = set(re.findall(r"[a-z]\w+", bare)) - {"sum", "max", "and", "or", "unless", "up"}
     assert len(queried) > 15
 
     index = {"indexerConfig": {"kvBlockIndexConfig": {"enableMetrics": True}}}
@@ -53,6 +53,17 @@ async def test_every_metric_that_dashboards_and_alerts_query_is_exported():
         )
         assert await picker.metric("inference_objective_request_error_total", error_code="BadRequest") == 1
         assert await picker.metric("inference_objective_input_tokens_sum") == 100
+        assert await picker.metric("kv_picker_ready") == 1
+
+
+def test_alerts_have_their_series_when_nothing_was_ever_routed():
+    rig = Rig(addresses=())
+    monitor = Monitor(rig.router, "pool")
+    monitor.is_ready = lambda: False
+    rig.router.submit(request())
+    labels = {"model_name": "", "target_model_name": "", "priority": "0"}
+    assert monitor.registry.get_sample_value("inference_objective_request_total", labels) == 0
+    assert monitor.registry.get_sample_value("kv_picker_ready", {"name": "pool"}) == 0
 
 
 def test_labels_that_clients_control_are_bounded_and_leave_room_for_real_models():
