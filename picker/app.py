@@ -134,6 +134,9 @@ class App:
 
     def set_rewrites(self, rules: list[RewriteRule]) -> None:
         self._rewrites, self._view_version = rules, None
+        self.monitor.traffic.rewritten_names = frozenset(
+            name for rule in rules for name in (*rule.models, *dict(rule.targets))
+        )
 
     def view(self) -> PoolView:
         mismatches = self.monitor.token_checks.mismatches

@@ -72,6 +72,9 @@ class BoundedValues:
         self._limit = limit
         self._seen: set[str] = set()
 
+    def __contains__(self, value: str) -> bool:
+        return value in self._seen
+
     def __call__(self, value: str) -> str:
         value = value[:_MAX_LABEL_CHARACTERS]
         if value not in self._seen:

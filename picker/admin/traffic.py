@@ -53,7 +53,9 @@ class Traffic(Observer):
         self._router, self._pool_name = router, pool_name
         self._served_names, self._other_names = BoundedValues(256), BoundedValues(16)
         self._flows = BoundedValues(16)
-        self._label_sets: dict[Labels, Labels] = {}
+        self._served_sets: dict[Labels, Labels] = {}
+        self._other_sets: dict[Labels, Labels] = {}
+        self.rewritten_names: frozenset[str] = frozenset()  # those that the operator's rewrites name
         self._running: dict[Ticket, Labels] = {}
 
         self.requests = _per_request(
@@ -139,9 +141,11 @@ class Traffic(Observer):
         model = self._model(request.model)
         target = model if request.target_model == request.model else self._model(request.target_model)
         labels = (model, target, self._flows(request.fairness_id), str(request.priority))
-        if len(self._label_sets) >= _MAX_LABEL_SETS and labels not in self._label_sets:
+        served = model in self._served_names and target in self._served_names
+        sets = self._served_sets if served else self._other_sets
+        if len(sets) >= _MAX_LABEL_SETS and labels not in sets:
             return (OTHER, OTHER, OTHER, labels[-1])
-        return self._label_sets.setdefault(labels, labels)
+        return sets.setdefault(labels, labels)
 
     def decided(self, ticket: Ticket) -> None:
         request, outcome, labels = ticket.request, ticket.outcome, self.labels(ticket.request)
@@ -218,7 +222,8 @@ class Traffic(Observer):
 
     def _model(self, name: str) -> str:
         """Junk names must not use up the room of those that the pool serves."""
-        pool = self._router.pool
-        return (
-            self._served_names if name in pool.adapters or name in pool.base_models else self._other_names
-        )(name)
+        pool, seen = self._router.pool, self._served_names
+        served = (
+            name in seen or name in pool.base_models or name in pool.adapters or name in self.rewritten_names
+        )
+        return seen(name) if served else self._other_names(name)

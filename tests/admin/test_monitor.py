@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 
@@ -7,6 +8,10 @@ from prometheus_client import generate_latest
 
 from picker.admin.monitor import Monitor
 from picker.api import Request
+from picker.app import App
+from picker.core.config import loader
+from picker.core.intake import RewriteRule
+from picker.core.options import Options
 from tests.support.models import ROOT
 from tests.support.rig import A, B, Rig, config_text, ids, removed, request, stored
 from tests.support.stack import completion, pool, until, words
@@ -82,6 +87,15 @@ def test_labels_that_clients_control_are_bounded_and_leave_room_for_real_models(
     rig.router.pool.learn_models(rig.router.pool.members[A], {"real": "org/real"})
     rig.serve(model="real", target_model="real")
     assert b'model_name="real"' in generate_latest(monitor.registry)
+
+
+async def test_junk_leaves_room_for_the_names_in_rewrites():
+    app = App(Options(), loader.load_recommended())
+    app.set_rewrites([RewriteRule(frozenset({"alias"}), (("target", 1),))])
+    labels = app.monitor.traffic.labels
+    for model, target in itertools.product(range(20), repeat=2):
+        labels(Request(model=f"junk{model}", target_model=f"junk{target}"))
+    assert labels(Request(model="alias", target_model="target"))[:2] == ("alias", "target")
 
 
 def test_every_prompt_token_has_one_cause():
