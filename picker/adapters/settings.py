@@ -108,7 +108,7 @@ def prepare_options(options: Options, chain: Chain) -> PrepareOptions:
 def grpc_options(options: Options, loopback_port: int) -> GrpcOptions:
     pair = None
     if options.secure_serving:
-        pair = tls.read_pair(options.cert_path) if options.cert_path else tls.self_signed()
+        pair = tls.read_grpc_pair(options.cert_path) if options.cert_path else tls.self_signed()
     return GrpcOptions(
         options.host,
         options.grpc_port,

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import grpc
 from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import rsa
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 from picker.adapters.sockets import StartupError
 
@@ -40,8 +41,19 @@ def read_pair(folder: str) -> KeyPair:
         key = serialization.load_pem_private_key(pair[0], None, unsafe_skip_rsa_key_validation=True)
         if x509.load_pem_x509_certificates(pair[1])[0].public_key() != key.public_key():
             raise ValueError("the key is not the certificate's")
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, UnsupportedAlgorithm) as error:
         raise StartupError(f"cannot load tls.crt and tls.key from {folder}: {error}") from None
+    return pair
+
+
+def read_grpc_pair(folder: str) -> KeyPair:
+    """gRPC loads other kinds of key too, and then resets every handshake."""
+    pair = read_pair(folder)
+    key = x509.load_pem_x509_certificates(pair[1])[0].public_key()
+    curve = key.curve.name if isinstance(key, ec.EllipticCurvePublicKey) else ""
+    if not isinstance(key, rsa.RSAPublicKey) and curve not in ("secp256r1", "secp384r1"):
+        kind = curve or type(key).__name__.removesuffix("PublicKey")
+        raise StartupError(f"gRPC cannot serve the {kind} key in {folder}; use RSA, or ECDSA P-256 or P-384")
     return pair
 
 
@@ -54,7 +66,7 @@ def grpc_credentials(pair: KeyPair, reload_from: str = "") -> grpc.ServerCredent
         """gRPC asks before each handshake. None keeps the pair that it has."""
         nonlocal pair, problem
         try:
-            latest = read_pair(reload_from)
+            latest = read_grpc_pair(reload_from)
         except StartupError as error:
             if str(error) != problem:
                 log.warning("%s; keeping the certificate that we have", error)
