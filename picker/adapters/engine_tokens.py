@@ -2,13 +2,14 @@
 
 import asyncio
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
-from picker.adapters.pod_client import PodClient, PodError
+from picker.adapters.pod_client import PodAccess, PodClient, PodError
 from picker.core.intake import PoolView
 from picker.core.notices import Notice, TokenizerNews
 from picker.kv.keys import pack
@@ -44,6 +45,9 @@ class EngineTokens:
         notify: Callable[[Notice], None],
     ) -> None:
         self._client, self._view, self._service, self._notify = client, view, service, notify
+        # What the pods are excused, or shown of our own certificate, does not go for the service.
+        secure = service and service.url.startswith("https:")
+        self._service_client = PodClient(PodAccess(verify=True)) if secure else client
         self._broken: dict[str, None] = {}  # targets that only a probe may ask
         self._failures = 0  # in a row, over all targets
         self._turn = itertools.count()
@@ -94,6 +98,10 @@ class EngineTokens:
             self._broken = dict.fromkeys(each for each in self._broken if each in targets)
             await asyncio.gather(*map(self._probe, list(self._broken)[:_PARALLEL_CALLS]))
 
+    async def close(self) -> None:
+        if self._service_client is not self._client:
+            await self._service_client.close()
+
     def _targets(self) -> set[str]:
         return {*self._view().addresses, *([self._service.url] if self._service else [])}
 
@@ -102,12 +110,18 @@ class EngineTokens:
         # With others to turn to, one failure is enough. The last one left gets the breaker's three.
         if not alone or self._failures >= BREAKER_FAILURES:
             self._broken[target] = None
-        self._notify(TokenizerNews("engine", f"{target}: {error}"))
+        self._report(target, error)
+
+    def _report(self, target: str, error: PodError) -> None:
+        source = "render" if self._service and target == self._service.url else "engine"
+        shown = re.sub("//[^/]*@", "//", target)  # without a password
+        self._notify(TokenizerNews(source, f"{shown}: {error}"))
 
     async def _probe(self, target: str) -> None:
         try:
             await self._ask_one(target, {"prompt": "ping"}, _PROBE_EVERY_S / 2)
-        except PodError:
+        except PodError as error:
+            self._report(target, error)
             self._broken.pop(target, None)
             self._broken[target] = None  # to the back of the line
         else:
@@ -116,18 +130,19 @@ class EngineTokens:
             self._notify(TokenizerNews("engine", None))
 
     async def _ask_one(self, target: str, request: Json, timeout_s: float) -> bytes:
-        service, model = self._service, next(iter(self._view().models), "")
+        client, service, model = self._client, self._service, next(iter(self._view().models), "")
         if service and target == service.url:
             url = f"{target.rstrip('/')}/v1/{'chat/' if 'messages' in request else ''}completions/render"
-            model, timeout_s = service.model or model, min(timeout_s, service.timeout_s)
+            client, model = self._service_client, service.model or model
+            timeout_s = min(timeout_s, service.timeout_s)
         else:
-            url = self._client.url(target, "/tokenize")
+            url = client.url(target, "/tokenize")
         try:
             # Never the client's model name: an unknown one would fail, and look like a broken tokenizer.
             body = msgspec.json.encode({"model": model, **request} if model else request)
         except (ValueError, RecursionError, OverflowError):
             raise PodError("the request cannot be encoded", 400) from None
-        page = await self._client.call(url, timeout_s, _MAX_ANSWER_BYTES, body)
+        page = await client.call(url, timeout_s, _MAX_ANSWER_BYTES, body)
         try:
             answer = _decode(page)
             answer = answer[0] if isinstance(answer, list) else answer

@@ -1,8 +1,11 @@
 """HTTP calls to model servers, each bounded in time and size, each failing with a reason in plain words."""
 
 import asyncio
+import contextlib
+import os
 import ssl
 from dataclasses import dataclass
+from pathlib import Path
 
 import aiohttp
 
@@ -34,7 +37,7 @@ class PodClient:
             if access.ca_path:
                 context.load_verify_locations(access.ca_path)
             elif access.verify:
-                context.load_default_certs()
+                _trust_as_go_does(context)
             if access.cert_path:
                 context.load_cert_chain(access.cert_path, access.key_path or None)
         except OSError as error:
@@ -78,6 +81,16 @@ class PodClient:
 
     async def close(self) -> None:
         await self._session.close()
+
+
+def _trust_as_go_does(context: ssl.SSLContext) -> None:
+    """Go trusts every certificate in $SSL_CERT_DIR, as KServe expects. OpenSSL reads only hashed names."""
+    context.load_default_certs()
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    for folder in filter(None, os.environ.get("SSL_CERT_DIR", "").split(":")):
+        for path in filter(os.path.isfile, Path(folder).glob("*")):
+            with contextlib.suppress(OSError):  # keys and tokens lie there too
+                context.load_verify_locations(path)
 
 
 def _explain(error: Exception, url: str) -> PodError:

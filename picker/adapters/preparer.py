@@ -59,6 +59,7 @@ class Preparer:
 
     async def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+        await self._engine.close()
         await self._client.close()
 
     async def prepare(self, headers: Mapping[str, str], body: bytes | None) -> tuple[Prepared, Parsed]:

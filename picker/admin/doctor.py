@@ -43,6 +43,7 @@ class Doctor(Observer):
         self.events_endpoint: str | None = None  # where we listen, if we do
         self.dial_port = 5557
         self._tokenizer_problems: dict[str, str] = {}
+        self._render_failed_at = float("-inf")
         self._degraded: deque[tuple[float, str | None]] = deque(maxlen=_WINDOW)
         self._errors: dict[Member, deque[tuple[float, int]]] = {}  # 0 where the prediction held
         self._breaks: deque[tuple[float, PrefixBreak]] = deque(maxlen=200)
@@ -58,6 +59,8 @@ class Doctor(Observer):
                 self._breaks.append((now, notice))
         elif isinstance(notice, TokenizerNews) and notice.problem:
             self._tokenizer_problems[notice.source] = notice.problem
+            if notice.source == "render":
+                self._render_failed_at = now
         else:
             self._tokenizer_problems.pop(notice.source, None)
 
@@ -176,10 +179,15 @@ class Doctor(Observer):
                 yield findings.unknown_publisher(topic, stranger.matches)
 
     def _degraded_tokens(self, now: float) -> Iterator[Finding]:
+        # Each worker probes a failed service every second, so a steady silence means that all reach it.
+        if now - self._render_failed_at >= _STEADY_S:
+            self._tokenizer_problems.pop("render", None)
         bad = [(at, why) for at, why in self._degraded if why]
         if len(bad) >= 3 and now - bad[-1][0] < _MEMORY_S:
             late = bad[-1][1] == "deadline"
             yield findings.tokenizer_degraded(len(bad), len(self._degraded), late, self._tokenizer_problems)
+        elif problem := self._tokenizer_problems.get("render"):
+            yield findings.render_service_fails(problem)
 
     def _prefix_breakers(self, now: float) -> Iterator[Finding]:
         recent = [(at, found) for at, found in self._breaks if now - at < 15 * _MEMORY_S]

@@ -79,6 +79,14 @@ def tokenizer_degraded(count: int, of: int, late: bool, problems: Mapping[str, s
     return Finding("tokenizer-degraded", None, message, fix)
 
 
+def render_service_fails(problem: str) -> Finding:
+    message = f"The render service fails ({problem}). The pods' /tokenize is asked meanwhile."
+    fix = "Check token-producer's vllm.url, and that the service answers within --prepare-timeout."
+    if "certificate" in problem:
+        fix = "Put its authority in a folder that $SSL_CERT_DIR names, and use a host name that it certifies."
+    return Finding("tokenizer-degraded", None, message, fix)
+
+
 def metrics_stale(address: str, problem: str) -> Finding:
     fix = next(fix for symptom, fix in _SCRAPE_FIXES.items() if symptom in problem)
     return Finding("metrics-stale", address, f"Scrapes fail: {problem}{'' if '?' in problem else '.'}", fix)

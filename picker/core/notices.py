@@ -45,7 +45,7 @@ class TokenChecks:
 
 @dataclass(frozen=True)
 class TokenizerNews:
-    source: str  # local or engine
+    source: str  # local, engine or render
     problem: str | None
 
 

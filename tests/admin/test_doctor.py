@@ -14,6 +14,7 @@ from aiohttp import web
 from picker.adapters import tls
 from picker.admin.monitor import Monitor
 from picker.core.intake import PoolView
+from picker.core.notices import TokenizerNews
 from picker.prompt.body import Api, parse
 from picker.prompt.breaks import PrefixBreak
 from picker.sim.pods import Pod, PodConfig
@@ -289,3 +290,18 @@ def test_metrics_stale_holds_while_scrapes_come_and_go():
     assert raised(("x" + "." * 11) * 3) == "." * 36
     assert raised("xx." * 10) == "..." + "!" * 27
     assert raised("." * 10) == "!" * 8 + ".."
+
+
+def test_a_failing_render_service_is_logged_once_and_so_is_its_recovery(caplog):
+    caplog.set_level("INFO")
+    rig = Rig()
+    doctor = Monitor(rig.router, "pool").doctor
+    for _ in range(30):
+        doctor.notice(TokenizerNews("render", "http://render:8000: connection refused"))
+        doctor.notice(TokenizerNews("engine", None))
+        rig.time += 1
+        doctor.examine()
+        assert [finding.code for finding in doctor.findings] == ["tokenizer-degraded"]
+    rig.time += 10
+    doctor.examine()
+    assert caplog.text.count("http://render:8000") == caplog.text.count("cleared: tokenizer-degraded") == 1
