@@ -1,6 +1,5 @@
 """Flags as Go reads them, in the spellings of every upstream version: `-flag`, `--flag`, camelCase, `=`."""
 
-import contextlib
 import ipaddress
 import re
 from collections import deque
@@ -40,12 +39,8 @@ _NAMES = {name.replace("-", ""): name for name in (*_FIELDS, *IGNORED_FLAGS, *_F
 
 
 def parse(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple[Options, list[str]]:
-    """The options, and what is worth a note about flags that have no effect."""
-    options, ignored, given = Options(), {}, set()
-    for name in _FROM_ENVIRONMENT:
-        # Kubernetes sets GRPC_PORT to a URL when a Service is called grpc.
-        with contextlib.suppress(KeyError, UsageError):
-            _set(options, name.replace("_", "-"), environment[name.upper()])
+    """The options, and what is worth a note about variables, and flags that have no effect."""
+    options, ignored, given, spellings = Options(), {}, set(), []
     left = deque(arguments)
     while left:
         argument = left.popleft().lstrip()
@@ -59,6 +54,7 @@ def parse(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple[Opt
         if not name:
             hint = nearest(f"--{spelled}", (f"--{each}" for each in _NAMES.values()))
             raise UsageError(f"unknown flag --{spelled[:80]}{hint}")
+        spellings.append(spelled)
         is_boolean = (
             IGNORED_FLAGS[name][0]
             if name in IGNORED_FLAGS
@@ -77,10 +73,9 @@ def parse(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple[Opt
             given.add(name)
         elif value != _FIXED[name]:
             raise UsageError(f"--{name} can only be {_FIXED[name]}")
-    if options.endpoint_selector and "pool-name" not in given:
-        options.pool_name = ""  # releases that have a selector do not read $POOL_NAME
+    variables = _read_variables(options, environment, given, spellings)
     _settle(options, environment)
-    return options, [*ignored.values(), *_overridden(options, given)]
+    return options, [*ignored.values(), *variables, *_overridden(options, given)]
 
 
 def describe() -> list[tuple[str, str, str]]:
@@ -131,6 +126,28 @@ def _set(options: Options, name: str, text: str) -> None:
     except ValueError as error:
         raise UsageError(f"--{name}: {error}") from None
     setattr(options, flag.name, value)
+
+
+def _read_variables(
+    options: Options, environment: Mapping[str, str], given: Collection[str], spellings: Sequence[str]
+) -> list[str]:
+    """Only the Inference Extension's 0.5 reads these. Its flags are in camelCase, but for zap's."""
+    dashed = any("-" in each and not each.startswith("zap-") for each in spellings)
+    later = options.endpoint_selector or (dashed and all(each.islower() for each in spellings))
+    notes = []
+    for variable in filter(environment.get, map(str.upper, _FROM_ENVIRONMENT)):
+        name = variable.lower().replace("_", "-")
+        if name in given:
+            continue
+        if later:
+            notes.append(f"${variable} is ignored, as upstream does with these flags: give --{name}")
+            continue
+        try:
+            _set(options, name, environment[variable])
+            notes.append(f"${variable} sets --{name}={environment[variable]}")
+        except UsageError as error:  # Kubernetes sets GRPC_PORT to a URL when a Service is called grpc
+            notes.append(f"${variable} is ignored: {error}")
+    return notes
 
 
 def _number(text: str, most: int) -> int:

@@ -79,8 +79,28 @@ def test_the_environment():
         "ns",
         "my-epp",
         9002,
-        7,
+        9090,
     )
+
+
+@pytest.mark.parametrize(
+    ("line", "secure", "note"),
+    [
+        ("", False, "$SECURE_SERVING sets --secure-serving=false"),
+        ("-v 2 --zap-encoder json", False, "sets"),
+        ("--poolName p --admin-port 1", False, "sets"),
+        ("--pool-name p", True, "$SECURE_SERVING is ignored"),
+        ("--endpointSelector a --endpointTargetPorts 1", True, "is ignored"),
+    ],
+)
+def test_variables_of_the_oldest_release_apply_only_to_its_command_lines(line, secure, note):
+    options, (said,) = parse(line, SECURE_SERVING="false")
+    assert options.secure_serving == secure and note in said
+
+
+def test_a_flag_wins_over_its_variable_and_a_services_url_is_no_port():
+    options, (note,) = parse("--poolName p", POOL_NAME="other", GRPC_PORT="tcp://10.0.0.1:1")
+    assert (options.pool_name, options.grpc_port) == ("p", 9002) and "$GRPC_PORT is ignored" in note
 
 
 def test_config_text_may_start_like_a_flag():
