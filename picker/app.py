@@ -36,7 +36,7 @@ from picker.core import errors
 from picker.core.config.loader import Config
 from picker.core.config.settings import FileDiscovery, PreciseProducer
 from picker.core.intake import PoolView, RewriteRule
-from picker.core.options import Options
+from picker.core.options import ADMIN_PORT, Options
 from picker.core.pool import join_address
 from picker.core.router import TICK_S, Router
 
@@ -286,8 +286,21 @@ class App:
             options.max_body_size,
         )
         options.admin_port = await self._serve_http(
-            "the admin pages", admin, options.admin_host, options.admin_port
+            "the admin pages", admin, options.admin_host, self._admin_port()
         )
+
+    def _admin_port(self) -> int:
+        """Upstream has no such port, so its command lines may give our default to something else."""
+        options, events = self.options, (self.events and self.events.listening_on) or ""
+        if options.admin_port is not None:
+            return options.admin_port
+        ours = (options.grpc_port, options.grpc_health_port, options.metrics_port, options.gateway_port)
+        if ADMIN_PORT not in ours and not events.endswith(f":{ADMIN_PORT}"):
+            return ADMIN_PORT
+        log.info(
+            "port %d is another of ours, so the admin pages take a free one; see --admin-port", ADMIN_PORT
+        )
+        return 0
 
     async def _serve_http(
         self, what: str, app: web.Application, host: str, port: int, context: ssl.SSLContext | None = None
@@ -367,6 +380,6 @@ def _announce(app: App, config: Config) -> None:
         "metrics": options.metrics_port,
         "gateway": options.gateway_port,
         "events": app.events and app.events.listening_on,
-        "status page": f"http://{join_address(options.admin_host, options.admin_port)}/",
+        "status page": f"http://{join_address(options.admin_host, str(options.admin_port))}/",
     }
     log.info("serving: %s", ", ".join(f"{name} {port}" for name, port in ports.items() if port))

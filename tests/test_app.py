@@ -1,11 +1,17 @@
 """Routing from end to end: Envoy, the picker, ZMQ and simulated pods."""
 
 import asyncio
+import socket
 import ssl
 
 import aiohttp
+import pytest
 
 from picker.adapters import tls
+from picker.adapters.sockets import StartupError
+from picker.app import App
+from picker.core.config import loader
+from picker.core.options import Options
 from picker.sim.chats import Chat, ChatPlan, hit_rate
 from picker.sim.pods import Pod, PodConfig
 from tests.support import faults
@@ -188,3 +194,27 @@ async def test_sheddable_requests_get_429_at_saturation():
     async with pool("--objective", "batch=-1", middlewares=tap.middlewares) as (picker, _):
         shed = await picker.post(completion("a"), headers={"x-gateway-inference-objective": "batch"})
         assert (shed.status, (await picker.post(completion("a"))).status) == (429, 200)
+
+
+@pytest.mark.parametrize("holder", ["metrics", "events", "another process"])
+async def test_the_default_admin_port_gives_way_only_to_our_own_ports(holder, monkeypatch):
+    monkeypatch.setattr("picker.app.ADMIN_PORT", port := free_port())
+    options = Options(
+        endpoint=(f"127.0.0.1:{free_port()}",),
+        host="127.0.0.1",
+        secure_serving=False,
+        grpc_port=0,
+        grpc_health_port=0,
+        metrics_port=port if holder == "metrics" else 0,
+        kv_events_endpoint=f"tcp://127.0.0.1:{port if holder == 'events' else free_port()}",
+    )
+    app = App(options, loader.load(blend()))
+    try:
+        if holder == "another process":
+            with socket.create_server(("127.0.0.1", port)), pytest.raises(StartupError, match="admin pages"):
+                await app.start()
+        else:
+            await app.start()
+            assert (await fetch(f"http://127.0.0.1:{options.admin_port}/status")).status == 200
+    finally:
+        await app.close()

@@ -5,6 +5,8 @@ from typing import Any
 
 from picker.api import Duration, Quantity
 
+ADMIN_PORT = 9091
+
 
 def _flag(default: Any, text: str) -> Any:
     return field(default=default, metadata={"help": text})
@@ -30,7 +32,10 @@ class Options:
     grpc_port: int = _flag(9002, "Ext-proc")
     grpc_health_port: int = _flag(9003, "gRPC health, in plaintext")
     metrics_port: int = _flag(9090, "Prometheus metrics")
-    admin_port: int = _flag(9091, "Status page, explain and doctor")
+    admin_port: int | None = _flag(
+        None,
+        f"Status page, explain and doctor. Default: {ADMIN_PORT}, or a free port if that is another of ours",
+    )
     admin_host: str = _flag("", "Its address. Default: loopback")
     kv_events_endpoint: str = _flag("", "Where to listen for KV events, instead of the config's zmqEndpoint")
     gateway_port: int | None = _flag(None, "Also run Envoy in front, on this port")
