@@ -208,7 +208,7 @@ async def test_the_default_admin_port_gives_way_only_to_our_own_ports(holder, mo
         metrics_port=port if holder == "metrics" else 0,
         kv_events_endpoint=f"tcp://127.0.0.1:{port if holder == 'events' else free_port()}",
     )
-    app = App(options, loader.load(blend()))
+    app = App(options, loader.load(blend({"kvEventsConfig": {"discoverPods": False}})))
     try:
         if holder == "another process":
             with socket.create_server(("127.0.0.1", port)), pytest.raises(StartupError, match="admin pages"):

@@ -7,6 +7,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 
+from tests.support.rig import config_text
 from tests.support.stack import Picker, free_port, until
 
 UNUSABLE = {
@@ -29,7 +30,9 @@ def write_pair(folder, key):
 
 def serving(folder):
     flags = "--secure-serving", f"--cert-path={folder}", "--enable-cert-reload"
-    return Picker(*flags, pods=[f"127.0.0.1:{free_port()}"], gateway=False)
+    return Picker(
+        *flags, config=config_text("queue-scorer"), pods=[f"127.0.0.1:{free_port()}"], gateway=False
+    )
 
 
 async def served(port):
