@@ -213,7 +213,10 @@ class _Stream:
         decided = asyncio.ensure_future(call.after_queue())
         try:
             await asyncio.wait([reading, decided], return_when=asyncio.FIRST_COMPLETED)
-            return decided.result() if decided.done() else errors.CANCELLED
+            # A message is no goodbye: some gateways send the body without waiting for our answer.
+            if decided.done() or isinstance(reading.result(), pb.ProcessingRequest):
+                return await decided
+            return errors.CANCELLED
         finally:
             decided.cancel()
 

@@ -269,3 +269,22 @@ async def test_health_answers_under_upstreams_names_and_an_empty_pool_is_503(tmp
         assert (await fetch(f"{picker.url}/v1/models")).status == 503
         assert await picker.stop() == 0
         await until(lambda: all("msg" in json.loads(line) for line in picker.log.splitlines()))
+
+
+async def test_a_body_that_comes_while_its_request_waits_is_no_goodbye():
+    def eager(config):
+        ext_proc(config)["send_body_without_waiting_for_header_response"] = True
+
+    flow = {"saturationDetector": {"pluginRef": "concurrency-detector"}}
+    detector = ("concurrency-detector", {"maxConcurrency": 1})
+    config, tap = config_text(detector, featureGates=["flowControl"], flowControl=flow), faults.Tap()
+    tap.replace("/v1/completions", faults.stream([b"a", b"b"], gap_s=0.1))
+    async with (
+        pool(count=1, config=config, middlewares=tap.middlewares, gateway=False, subscribed=False) as (
+            picker,
+            _,
+        ),
+        gateway(picker.grpc_port, "STREAMED", edit=eager) as url,
+    ):
+        replies = await asyncio.gather(*(fetch(f"{url}/v1/completions", completion("a")) for _ in range(3)))
+        assert [each.status for each in replies] == [200] * 3
