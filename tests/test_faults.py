@@ -15,11 +15,17 @@ import zmq
 from tests.support import faults
 from tests.support.plugins import install_plugins
 from tests.support.rig import blend, config_text, frames, ids, stored
-from tests.support.stack import Picker, completion, fetch, gateway, pool, running_pods, until, words
-
-
-def resident_mib(pid):
-    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+from tests.support.stack import (
+    Picker,
+    completion,
+    fetch,
+    gateway,
+    memory_mib,
+    pool,
+    running_pods,
+    until,
+    words,
+)
 
 
 def children(pid):
@@ -89,11 +95,11 @@ async def test_a_slow_reader_does_not_grow_our_memory():
     tap = faults.Tap()
     tap.replace("/v1/completions", faults.stream([b"x" * (1 << 20)] * 200, gap_s=0))
     async with pool("--gateway-reply-bodies", middlewares=tap.middlewares) as (picker, _):
-        before = resident_mib(picker.process.pid)
+        before = memory_mib(picker.process.pid)
         async with aiohttp.ClientSession() as session:
             reply = await session.post(f"{picker.url}/v1/completions", json=completion("a"))
             await asyncio.sleep(3)
-            grown = resident_mib(picker.process.pid) - before
+            grown = memory_mib(picker.process.pid) - before
             assert sum([len(chunk) async for chunk in reply.content.iter_any()]) == 200 << 20
         assert grown < 80
         await picker.idle()
@@ -188,14 +194,14 @@ async def test_an_event_flood_is_bounded_and_its_loss_noticed():
                     topic, _, payload = messages[sequence % len(messages)]
                     publisher.send_multipart([topic, sequence.to_bytes(8, "big"), payload])
 
-        before = resident_mib(picker.process.pid)
+        before = memory_mib(picker.process.pid)
         flooding = asyncio.create_task(asyncio.to_thread(flood))
         await all_served(picker, 20)
         await flooding
         await until(lambda: picker.metric("kv_picker_event_batches_total", outcome="gap"))
         assert ("event-gaps", pods[0].address) in await picker.findings()
         assert (await picker.get("/status"))["index_entries"] <= 55_000
-        assert resident_mib(picker.process.pid) - before < 200
+        assert memory_mib(picker.process.pid) - before < 200
 
 
 async def test_a_plugin_raises_or_returns_nan(tmp_path):

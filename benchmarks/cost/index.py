@@ -1,10 +1,8 @@
 """The index and the scheduler, in this process. Pauses are CPU time, so that a noisy neighbour adds none."""
 
 import gc
-import os
 import statistics
 import time
-from pathlib import Path
 from random import Random
 
 import msgspec
@@ -13,12 +11,9 @@ from picker.adapters import process
 from picker.admin.monitor import Monitor
 from picker.core.config import loader
 from tests.support.rig import CLEARED, Rig, blend, ids, request, stored
+from tests.support.stack import memory_mib
 
 ENTRIES, PODS, EVENT_BLOCKS = 5_000_000, 8, 125
-
-
-def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def addresses(count):
@@ -56,7 +51,7 @@ def large_index(report):
     rig = Rig(addresses=pods)
     rig.router.tracker.index.holders.prefault()
     process.tune()
-    before = resident_bytes()
+    before_mib = memory_mib()
 
     def feed(number, evict=None):
         payload, sequence = (
@@ -71,7 +66,7 @@ def large_index(report):
         assert entries == ENTRIES
         report(
             f"5M entries, {name}",
-            f"{(resident_bytes() - before) / entries:.0f} bytes an entry; "
+            f"{(memory_mib() - before_mib) * 2**20 / entries:.0f} bytes an entry; "
             f"longest pause {max(pauses) * 1e3:.1f} ms; {ENTRIES / sum(pauses):,.0f} blocks/s",
         )
     report("5M entries, full GC", f"{timed(gc.collect)[0] * 1e3:.1f} ms")

@@ -1,17 +1,12 @@
 """One very large prompt, sent to a fresh picker: its time and memory must grow in step with its size."""
 
 import asyncio
-import re
 import time
 from pathlib import Path
 
 from benchmarks.cost.traffic import CHAT, Corpus, cpu_s, encode
 from tests.support.models import model_folder
-from tests.support.stack import Picker, fetch, running_pods, until
-
-
-def memory_mib(pid, field):
-    return int(re.search(rf"{field}:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+from tests.support.stack import Picker, fetch, memory_mib, running_pods, until
 
 
 async def run(report):

@@ -123,10 +123,9 @@ class Admission:
 
     def _names_no_pod(self, request: Request) -> bool:
         """Waiting cannot help a subset hint that matches nothing, unless the pool is yet to start."""
-        subset, endpoints = request.subset, self._pool.endpoints
-        if not subset or not endpoints:
-            return subset == frozenset()
-        return not any(each.address in subset or each.host in subset for each in endpoints)
+        if not self._pool.endpoints:
+            return request.subset == frozenset()
+        return not self._pool.within(request.subset)
 
     def _sheds(self, request: Request) -> bool:
         sheddable = request.priority < 0 and not self._chain.config.flow_control

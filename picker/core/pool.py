@@ -87,6 +87,12 @@ class Pool:
         self._index_models()
         return left
 
+    def within(self, subset: Container[str] | None) -> Sequence[Endpoint]:
+        """The endpoints that a gateway's subset hint allows. It may name addresses or bare IPs."""
+        if subset is None:
+            return self.endpoints
+        return [each for each in self.endpoints if each.address in subset or each.host in subset]
+
     def named(self, publisher: str, rank: int) -> Sequence[Endpoint]:
         """The endpoints that an event topic's `ip`, `ip:port` or pod name can mean."""
         found = self._aliases.get(publisher) or self._aliases.get(publisher.strip("[]"), [])

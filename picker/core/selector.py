@@ -115,9 +115,7 @@ class Selector:
         self._prefilling = {member for member in self._prefilling if member.load.prefilling}
 
     def _candidates(self, request: Request) -> Sequence[Endpoint]:
-        endpoints, subset = self._pool.endpoints, request.subset
-        if subset is not None:
-            endpoints = [each for each in endpoints if each.address in subset or each.host in subset]
+        endpoints = self._pool.within(request.subset)
         if not endpoints:
             raise RejectedError(errors.NO_ENDPOINTS)
         return endpoints

@@ -3,14 +3,12 @@
 import asyncio
 import gzip
 import json
-import ssl
 
 import aiohttp
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from picker.adapters import tls
 from picker.adapters.envoy import connection_manager, ext_proc
 from tests.support import faults
 from tests.support.models import DATA
@@ -202,49 +200,6 @@ async def test_a_ten_megabyte_prompt_is_routed():
     body = json.dumps(completion(words(1_250_000))).encode()
     async with pool(middlewares=tap.middlewares) as (picker, _):
         assert (await picker.post(body)).json == {"bytes": len(body)} and len(body) > 10_000_000
-
-
-async def test_tls_is_the_default_and_certificates_reload(tmp_path):
-    def write(name):
-        key, certificate = tls.self_signed(name)
-        (tmp_path / "tls.key").write_bytes(key)
-        (tmp_path / "tls.crt").write_bytes(certificate)
-        return ssl.PEM_cert_to_DER_cert(certificate.decode())
-
-    async def served(port):
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        context.set_alpn_protocols(["h2"])
-        _, writer = await asyncio.open_connection("127.0.0.1", port, ssl=context)
-        certificate = writer.get_extra_info("ssl_object").getpeercert(True)
-        writer.transport.abort()
-        return certificate
-
-    def over_tls(config):
-        kind = "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext"
-        context = {"@type": kind, "common_tls_context": {"alpn_protocols": ["h2"]}}
-        config["static_resources"]["clusters"][1]["transport_socket"] = {
-            "name": "tls",
-            "typed_config": context,
-        }
-
-    async with pool("--secure-serving") as (picker, _), gateway(picker.grpc_port, edit=over_tls) as url:
-        assert (await fetch(f"{url}/v1/completions", completion("a"))).status == 200
-        assert (await picker.post(completion("a"))).status == 200  # our own Envoy's hop stays plain
-
-    first = write("first")
-    flags = [
-        "--secure-serving",
-        f"--cert-path={tmp_path}",
-        "--enable-cert-reload",
-        f"--metrics-cert-dir={tmp_path}",
-    ]
-    async with pool(*flags, gateway=False) as (picker, _):
-        assert await served(picker.grpc_port) == await served(picker.metrics_port) == first
-        second = write("second")
-        assert await served(picker.grpc_port) == await served(picker.metrics_port) == second
-        (tmp_path / "tls.key").write_text("half")
-        assert await served(picker.grpc_port) == await served(picker.metrics_port) == second
 
 
 async def test_health_answers_under_upstreams_names_and_an_empty_pool_is_503(tmp_path):

@@ -7,8 +7,9 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 
+from picker.adapters import tls
 from tests.support.rig import config_text
-from tests.support.stack import Picker, free_port, until
+from tests.support.stack import Picker, completion, fetch, free_port, gateway, pool, until
 
 UNUSABLE = {
     "secp521r1": ec.generate_private_key(ec.SECP521R1()),
@@ -61,3 +62,37 @@ async def test_a_reload_takes_only_keys_that_grpc_can_serve(tmp_path):
         await until(lambda: picker.log.count("keeping the certificate") == 2)
         second = write_pair(tmp_path, ec.generate_private_key(ec.SECP384R1()))
         assert await served(picker.grpc_port) == second
+
+
+async def test_tls_is_the_default_and_certificates_reload(tmp_path):
+    def write(name):
+        key, certificate = tls.self_signed(name)
+        (tmp_path / "tls.key").write_bytes(key)
+        (tmp_path / "tls.crt").write_bytes(certificate)
+        return ssl.PEM_cert_to_DER_cert(certificate.decode())
+
+    def over_tls(config):
+        kind = "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext"
+        context = {"@type": kind, "common_tls_context": {"alpn_protocols": ["h2"]}}
+        config["static_resources"]["clusters"][1]["transport_socket"] = {
+            "name": "tls",
+            "typed_config": context,
+        }
+
+    async with pool("--secure-serving") as (picker, _), gateway(picker.grpc_port, edit=over_tls) as url:
+        assert (await fetch(f"{url}/v1/completions", completion("a"))).status == 200
+        assert (await picker.post(completion("a"))).status == 200  # our own Envoy's hop stays plain
+
+    first = write("first")
+    flags = [
+        "--secure-serving",
+        f"--cert-path={tmp_path}",
+        "--enable-cert-reload",
+        f"--metrics-cert-dir={tmp_path}",
+    ]
+    async with pool(*flags, gateway=False) as (picker, _):
+        assert await served(picker.grpc_port) == await served(picker.metrics_port) == first
+        second = write("second")
+        assert await served(picker.grpc_port) == await served(picker.metrics_port) == second
+        (tmp_path / "tls.key").write_text("half")
+        assert await served(picker.grpc_port) == await served(picker.metrics_port) == second
