@@ -1,3 +1,5 @@
+from random import Random
+
 import msgspec
 import pytest
 from hypothesis import given, settings
@@ -88,3 +90,29 @@ def test_any_payload_is_a_batch_or_a_broken_frame(payload):
         assert decode_batch(b"\x93\x01\x91" + payload + b"\xc0").rank is not None
     except BrokenFrameError as error:
         assert str(error)
+
+
+@pytest.mark.parametrize("as_array", [False, True])
+@pytest.mark.parametrize(
+    "spell", [int, lambda h: h - (h >> 63 << 64), lambda h: h.to_bytes(8) * 4, lambda h: h.to_bytes(8)]
+)
+@pytest.mark.parametrize("odd", [{}, {"medium": "CPU"}, {"group_idx": 1}, {"block_hashes": [5]}])
+def test_a_long_run_of_evictions_decodes_as_its_events_do_alone(as_array, spell, odd):
+    random = Random(0)
+    events = [
+        {
+            "type": "BlockRemoved",
+            "block_hashes": [spell(random.getrandbits(64))],
+            "medium": "GPU",
+            "group_idx": 0,
+        }
+        for _ in range(300)
+    ]
+    events[200] |= odd
+    events = [list(each.values()) for each in events] if as_array else events
+
+    def blocks(batches):
+        return [(h, e.tier, e.group) for batch in batches for e in batch.events for h in e.hashes]
+
+    assert blocks([decode(*events)]) == blocks(map(decode, events))
+    assert len(blocks([decode(*events)])) == 300
