@@ -4,7 +4,6 @@ An event names blocks by the engine's own hashes, which are opaque to us. The wo
 the table it belongs: by its parent and its tokens, or by hashes that another tier or group has explained.
 """
 
-from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain as concatenate
@@ -166,7 +165,7 @@ class ConfirmedBlocks:
             last = self._parent(event.hashes[-1], size) if event.tier != GPU else None
             if last and last[0].depth + last[2] == len(event.hashes):
                 return Located(path_to(last), parent_key)
-        keys = array("Q", chain(parent_key, event.tokens, size, event.extra_keys))
+        keys = self._recent.keys_of(event, parent_key, after[0].depth + after[2] if after else 0)
         return Located(self._table.insert(keys, after), parent_key, ancestors)
 
     def _store_by_hashes(self, event: Stored) -> None:

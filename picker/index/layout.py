@@ -6,6 +6,7 @@ every group can resume.
 
 from collections.abc import Iterable, Mapping
 from enum import Enum, auto
+from itertools import chain
 from math import gcd
 from typing import NamedTuple
 
@@ -66,6 +67,8 @@ class Layout(NamedTuple):
     drops_last_block: bool = False  # speculative decoding matches one block more than it reuses
 
     def hit(self, held: Mapping[Holding, list[Interval]], limit_tokens: int) -> int:
+        if not self.groups and not self.drops_last_block:
+            return min(_leading_tokens(held.values()), limit_tokens) // self.block_size * self.block_size
         rules = [(group, _union(held[h] for h in held if h.group in (n, None))) for n, group in self.groups]
         if not rules:
             rules = [(_FULL, _union(held.values()))]
@@ -145,16 +148,26 @@ def tokens_by_tier(
     held: Mapping[Holding, list[Interval]], hit: int, weights: Mapping[str, float]
 ) -> dict[str, int]:
     """Counts each token of a hit once, in the best tier that has it."""
-    tiers = sorted(
-        {holding.tier for holding in held}, key=lambda tier: (-weights.get(tier, 1.0), tier != GPU, tier)
-    )
+    names = {holding.tier for holding in held} or {GPU}
+    if len(names) == 1:
+        return {names.pop(): hit} if hit else {}
+    tiers = sorted(names, key=lambda tier: (-weights.get(tier, 1.0), tier != GPU, tier))
     tokens, counted = {}, 0
     for number, tier in enumerate(tiers[:-1], 1):
         better = _union(held[holding] for holding in held if holding.tier in tiers[:number])
         covered = sum(min(end, hit) - start for start, end in better if start < hit)
         tokens[tier], counted = covered - counted, covered
-    tokens[tiers[-1] if tiers else GPU] = hit - counted
+    tokens[tiers[-1]] = hit - counted
     return {tier: count for tier, count in tokens.items() if count}
+
+
+def _leading_tokens(lists: Iterable[list[Interval]]) -> int:
+    """How far the intervals reach from the first token without a hole."""
+    reach = 0
+    for start, end in sorted(chain.from_iterable(lists)):
+        if start <= reach < end:
+            reach = end
+    return reach
 
 
 def _union(lists: Iterable[list[Interval]]) -> list[Interval]:

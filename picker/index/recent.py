@@ -1,15 +1,17 @@
 """The prompts recently routed to one endpoint. They supply what its events leave out."""
 
+from array import array
 from collections import deque
 
 from picker.index.events import Stored
-from picker.index.keys import BASE_ROOT, TOKEN_BYTES, Prompt
+from picker.index.keys import BASE_ROOT, TOKEN_BYTES, Prompt, chain
 from picker.index.speculative import RoutedPrompt
 
 _MAX_PROMPTS, _MAX_TOKENS = 128, 1 << 20
 _KEPT_S = 15.0  # or for as long as its request lasts
 # Fewer shared tokens than this may be chance: most chats end in the same generation prompt.
 _MIN_OVERLAP_TOKENS = 8
+_MIN_REUSED_KEYS = 64  # Fewer are quicker to compute than to search for.
 _MAX_CANDIDATE_OFFSETS = 64  # A prompt that repeats itself matches everywhere.
 
 
@@ -52,6 +54,21 @@ class RecentPrompts:
                 if routed.spans and routed.cursor <= position < routed.exact_blocks:
                     break
         return found
+
+    def keys_of(self, event: Stored, parent_key: int, position: int) -> "array[int]":
+        """The keys of an event that starts at this block. Those of a prefill were made with its request."""
+        size, tokens = event.block_size, event.tokens
+        width = size * TOKEN_BYTES
+        if len(tokens) >= _MIN_REUSED_KEYS * width and not event.extra_keys:
+            first = array("Q", chain(parent_key, tokens[:width], size))
+            for routed in reversed(self.prompts):
+                prompt, end = routed.prompt, position + len(tokens) // width
+                keys = prompt.known_keys.get(size)
+                if not keys or keys[position : position + 1] != first or prompt.exact_tokens < end * size:
+                    continue
+                if prompt.tokens.startswith(tokens, position * width):
+                    return keys[position:end]
+        return array("Q", chain(parent_key, tokens, size, event.extra_keys))
 
     def root_of(self, event: Stored) -> int | None:
         """The adapter and salt behind a first block whose event is too old to name them."""
