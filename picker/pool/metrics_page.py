@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import groupby
 
 from picker.config.engines import WORK_COUNTERS
 from picker.config.settings import EngineConfig
@@ -15,9 +16,12 @@ _OTHER_NAME = {
     "vllm:gpu_cache_usage_perc": "vllm:kv_cache_usage_perc",
 }
 _LABEL = re.compile(r'(?<!\w)(\w+)\s*=\s*"((?:[^"\\]|\\.)*)"')
+_SHARED_NAME_BYTES = len("vllm:")
 _MAX_SERIES = 4096
 _MAX_LINE_BYTES = 8192
 _MAX_COUNT, _MAX_TOKENS, _MAX_BLOCK_SIZE = 1e12, 1e18, 1 << 20
+_STARTED = "process_start_time_seconds"
+_HITS, _QUERIES = "vllm:prefix_cache_hits_total", "vllm:prefix_cache_queries_total"
 _AWAKE = "vllm:engine_sleep_state{sleep_state=awake}"
 _Series = list[tuple[bytes, float]]  # each sample's labels and value
 
@@ -43,17 +47,41 @@ class Metrics:
     work_tokens: float | None = None  # None where the page has no token counter
 
 
+class _Page:
+    """The samples of some metrics, found in one pass over a page."""
+
+    def __init__(self, page: bytes, specs: tuple[str, ...]) -> None:
+        self._samples: dict[bytes, _Series] = {}
+        for name, line in _line_pattern(specs).findall(b"\n" + page):
+            labels, _, rest = line.rpartition(b"}")
+            try:
+                value = float(rest.split()[0])
+            except (ValueError, IndexError):
+                continue
+            if 0 <= value < math.inf and len(line) <= _MAX_LINE_BYTES:
+                self._samples.setdefault(name, []).append((labels, value))
+
+    def series(self, spec: str) -> _Series:
+        """The labels and value of each sample that matches `name` or `name{label=value}`."""
+        name, wanted = _parse_spec(spec)
+        found = self._samples.get(name, [])
+        if wanted:
+            found = [each for each in found if wanted <= _labels(each[0]).items()]
+        return found[:_MAX_SERIES]
+
+
 def recognise(page: bytes, engines: Iterable[EngineConfig]) -> EngineConfig | None:
     """The first of `engines` whose queue is on the page."""
-    return next((each for each in engines if _series(b"\n" + page, each.queued_requests_spec)), None)
+    specs = ((each, each.queued_requests_spec) for each in engines)
+    return next((each for each, spec in specs if _Page(page, (spec,)).series(spec)), None)
 
 
-def read_metrics(page: bytes, engine: EngineConfig) -> Metrics:
+def read_metrics(text: bytes, engine: EngineConfig) -> Metrics:
     """Data-parallel engines each have a series: their queues add up, and their KV use is averaged."""
-    page = b"\n" + page
+    page = _Page(text, _specs_of(engine))
 
     def series(spec: str, required: bool = False) -> _Series:
-        found = _series(page, spec) or _series(page, _OTHER_NAME.get(spec, ""))
+        found = page.series(spec) or page.series(_OTHER_NAME.get(spec, ""))
         if spec and required and not found:
             raise PodError(f"the page has no {spec}", kind=Failure.MISSING_METRIC)
         return found
@@ -68,9 +96,9 @@ def read_metrics(page: bytes, engine: EngineConfig) -> Metrics:
         waiting=_count(sum(_one_for_each_rank(queues))),
         running=_count(sum(_one_for_each_rank(series(engine.running_requests_spec)))),
         kv_usage=min(sum(usage) / len(usage), 1.0) if usage else 0.0,
-        started_at=max(values("process_start_time_seconds"), default=None),
-        hit_tokens=int(min(sum(values("vllm:prefix_cache_hits_total")), _MAX_TOKENS)),
-        queried_tokens=int(min(sum(values("vllm:prefix_cache_queries_total")), _MAX_TOKENS)),
+        started_at=max(values(_STARTED), default=None),
+        hit_tokens=int(min(sum(values(_HITS)), _MAX_TOKENS)),
+        queried_tokens=int(min(sum(values(_QUERIES)), _MAX_TOKENS)),
         attributes={c.attribute_key: v[0] for c in engine.custom_metrics if (v := values(c.metric_spec))},
         engine=engine.name,
         ranks=_ranks(queues),
@@ -79,7 +107,7 @@ def read_metrics(page: bytes, engine: EngineConfig) -> Metrics:
     )
     _read_cache(page, engine, metrics)
     # Old series stay on the page. Each one's value is the time at which it was true.
-    if lora := _series(page, engine.lora_spec):
+    if lora := page.series(engine.lora_spec):
         latest = _labels(max(lora, key=lambda series: series[1])[0])
         metrics.running_adapters = _names(latest.get("running_lora_adapters", ""))
         metrics.waiting_adapters = _names(latest.get("waiting_lora_adapters", ""))
@@ -87,13 +115,28 @@ def read_metrics(page: bytes, engine: EngineConfig) -> Metrics:
     return metrics
 
 
-def _read_cache(page: bytes, engine: EngineConfig, metrics: Metrics) -> None:
-    caches = [_labels(text) for text, _ in _series(page, engine.cache_info_spec)]
+def _specs_of(engine: EngineConfig) -> tuple[str, ...]:
+    return (
+        engine.queued_requests_spec,
+        engine.running_requests_spec,
+        engine.kv_usage_spec,
+        engine.lora_spec,
+        engine.cache_info_spec,
+        engine.cache_block_size_spec,
+        engine.cache_num_blocks_spec,
+        *(each.metric_spec for each in engine.custom_metrics),
+        *WORK_COUNTERS.get(engine.name, ()),
+        *(*_OTHER_NAME, _STARTED, _HITS, _QUERIES, _AWAKE),
+    )
+
+
+def _read_cache(page: _Page, engine: EngineConfig, metrics: Metrics) -> None:
+    caches = [_labels(text) for text, _ in page.series(engine.cache_info_spec)]
     sizes: Sequence[float | str | None] = [cache.get(engine.cache_block_size_label_name) for cache in caches]
     blocks: Sequence[float | str | None] = [cache.get(engine.cache_num_blocks_label_name) for cache in caches]
     if not caches:
-        sizes = [value for _, value in _series(page, engine.cache_block_size_spec)]
-        blocks = _one_for_each_rank(_series(page, engine.cache_num_blocks_spec))
+        sizes = [value for _, value in page.series(engine.cache_block_size_spec)]
+        blocks = _one_for_each_rank(page.series(engine.cache_num_blocks_spec))
     elif engine.cache_info_spec.startswith("vllm:"):
         blocks = blocks[:1]  # Each of vLLM's engines reports the blocks of all of them.
     metrics.block_size = min(_count(sizes[0]), _MAX_BLOCK_SIZE) if sizes else 0
@@ -119,35 +162,23 @@ def _ranks(series: _Series) -> list[int]:
     return sorted({_count(name) for name in names if name.isdecimal()})
 
 
-def _series(page: bytes, spec: str) -> _Series:
-    """The labels and value of each sample that matches `name` or `name{label=value}`."""
-    if not spec:
-        return []
-    needle, wanted = _parse_spec(spec)
-    found: _Series = []
-    end = 0
-    while len(found) < _MAX_SERIES and (start := page.find(needle, end)) >= 0:
-        start += len(needle)
-        end = page.find(b"\n", start)
-        if end < 0:
-            end = len(page)
-        if page[start : start + 1] not in (b"{", b" ", b"\t") or end - start > _MAX_LINE_BYTES:
-            continue  # This is a longer name, such as num_requests_waiting_by_reason.
-        labels, _, rest = page[start:end].rpartition(b"}")
-        try:
-            value = float(rest.split()[0])
-        except (ValueError, IndexError):
-            continue
-        if math.isfinite(value) and value >= 0 and all(_labels(labels).get(k) == v for k, v in wanted):
-            found.append((labels, value))
-    return found
+@lru_cache(maxsize=256)
+def _line_pattern(specs: tuple[str, ...]) -> re.Pattern[bytes]:
+    """Matches the name and the rest of each line that is a sample of one of these metrics."""
+    names = sorted({_parse_spec(spec)[0] for spec in specs} - {b""})
+    branches = []
+    # Nearly every line starts with the engine's name, and comparing that only once halves the search.
+    for shared, alike in groupby(names, key=lambda name: name[:_SHARED_NAME_BYTES]):
+        endings = b"|".join(re.escape(name[len(shared) :]) for name in alike)
+        branches.append(b"%s(?:%s)" % (re.escape(shared), endings))
+    return re.compile(rb"\n(%s)([{ \t].*)" % (b"|".join(branches) or b"(?!)"))
 
 
 @lru_cache(maxsize=256)
-def _parse_spec(spec: str) -> tuple[bytes, tuple[tuple[str, str], ...]]:
+def _parse_spec(spec: str) -> tuple[bytes, frozenset[tuple[str, str]]]:
     name, _, labels = spec.strip().rstrip("}").partition("{")
     pairs = [pair.partition("=") for pair in labels.split(",") if pair.strip()]
-    return b"\n" + name.encode(), tuple((key.strip(), value.strip(' "')) for key, _, value in pairs)
+    return name.encode(), frozenset((key.strip(), value.strip(' "')) for key, _, value in pairs)
 
 
 @lru_cache(maxsize=4096)
