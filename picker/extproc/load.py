@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from picker.extproc.buffers import Buffers
+from picker.runtime.tasks import grid_delay_s
 
 _SAMPLE_S = 0.025
 _REPORT_S = 1.0
@@ -46,8 +47,8 @@ class LoadMeter:
         while True:
             started_at, cpu_s, lags_s = time.monotonic(), time.process_time(), []
             while (now := time.monotonic()) - started_at < _REPORT_S:
-                self._due_at = now + _SAMPLE_S
-                await asyncio.sleep(_SAMPLE_S)
+                self._due_at = now + grid_delay_s(_SAMPLE_S)
+                await asyncio.sleep(self._due_at - now)
                 lags_s.append(max(time.monotonic() - self._due_at, 0.0))
             report, self.report = self.report, LoadReport()
             report.seconds, report.cpu_s = now - started_at, time.process_time() - cpu_s

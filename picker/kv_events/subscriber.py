@@ -16,7 +16,7 @@ from picker.pool.describer import EventSource
 from picker.pool.endpoints import EndpointState
 from picker.runtime.addresses import join_address
 from picker.runtime.sockets import StartupError
-from picker.runtime.tasks import Tasks
+from picker.runtime.tasks import Tasks, sleep_on_grid
 
 log = logging.getLogger("picker.events")
 DEFAULT_ENDPOINT = "tcp://*:5557"
@@ -138,7 +138,7 @@ class EventSubscriber:
         """A pod's metrics tell us its data-parallel ranks, each of which has ports of its own."""
         before = None
         while True:
-            await asyncio.sleep(_FOLLOW_RANKS_S)
+            await sleep_on_grid(_FOLLOW_RANKS_S)
             now = self._bound, [(each.running_ranks, each.scraped_at is None) for each in self._members]
             if now != before:
                 before = now

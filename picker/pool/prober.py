@@ -14,7 +14,7 @@ from picker.pool.failures import UNANSWERED, Failure, PodError, error_in_reply
 from picker.pool.health import MIN_BRIEF_IN_A_ROW, MIN_DOUBTS, REJECTIONS, Condition, Fault
 from picker.pool.pod_client import PodClient
 from picker.prompt.body import Api
-from picker.runtime.tasks import Tasks
+from picker.runtime.tasks import Tasks, sleep_on_grid
 
 _HEALTH_TIMEOUT_S, _REQUEST_TIMEOUT_S = 5.0, 8.0
 _PAUSE_S = 1.0  # between two probes of one pod
@@ -67,7 +67,7 @@ class Prober:
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(_POLL_S)
+            await sleep_on_grid(_POLL_S)
             for member in self._members:
                 self.check(member)
 

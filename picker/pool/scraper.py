@@ -17,7 +17,7 @@ from picker.pool.metrics_page import Metrics, read_metrics, recognise
 from picker.pool.pod_client import PodClient
 from picker.pool.prober import Prober
 from picker.runtime.addresses import join_address
-from picker.runtime.tasks import Tasks, wait_for_event
+from picker.runtime.tasks import Tasks, grid_delay_s, sleep_on_grid, wait_for_event
 
 MAX_PAGE_BYTES = 8 << 20
 _TIMEOUT_S = 1.0
@@ -144,11 +144,12 @@ class Scraper:
             # Only picks read the metrics, so while none are made, even a busy pod can wait.
             picking = self._requests_wait() or time.monotonic() - self._picked_at < _LULL_S
             unhurried = not endpoint.fresh or (watch.busy and not picking)
-            await asyncio.sleep(max(busy_s, _LULL_S) if unhurried else busy_s)
+            await sleep_on_grid(max(busy_s, _LULL_S) if unhurried else busy_s)
             if not watch.busy:
                 idle_s = len(self._watches) / _IDLE_SCRAPES_PER_S
                 idle_s = min(max(idle_s, _MIN_IDLE_INTERVAL_S), _MAX_IDLE_INTERVAL_S)
-                await wait_for_event(watch.scrape_now, idle_s * random.uniform(1 - _JITTER, 1) - busy_s)
+                idle_s = idle_s * random.uniform(1 - _JITTER, 1) - busy_s
+                await wait_for_event(watch.scrape_now, grid_delay_s(idle_s))
 
     async def _scrape(self, watch: _Watch) -> None:
         member, started = watch.member, time.monotonic()
@@ -176,8 +177,12 @@ class Scraper:
             watch.path = TRTLLM_METRICS_PATH
             page = await self._fetch_metrics(watch)
         likeliest = self._engines[name or member.scraped_engine or self._extractor.default_engine]
-        engine = None if name else recognise(page, [likeliest, *self._engines.values()])
-        return read_metrics(page, engine or likeliest)
+        try:
+            return read_metrics(page, likeliest)
+        except PodError:
+            if name or not (engine := recognise(page, [likeliest, *self._engines.values()])):
+                raise
+        return read_metrics(page, engine)
 
     async def _fetch_metrics(self, watch: _Watch) -> bytes:
         url = self._metrics_url(watch)

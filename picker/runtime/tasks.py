@@ -11,6 +11,7 @@ log = logging.getLogger("picker")
 Work = Callable[[], Coroutine[Any, Any, None]]
 _MAX_CRASHES, _CRASH_WINDOW_S = 5, 60.0
 _BACKOFF_STEP_S = 0.1
+_GRID_S = 0.05
 
 
 class Tasks:
@@ -46,6 +47,22 @@ class Tasks:
                 if len(crashes) == _MAX_CRASHES and crashes[-1] - crashes[0] < _CRASH_WINDOW_S:
                     return self.fail(f"{name} keeps crashing: {error}")
             await asyncio.sleep(_BACKOFF_STEP_S * len(crashes))
+
+
+def grid_delay_s(seconds: float) -> float:
+    """About as long, but ending at a moment that all periodic work shares.
+
+    Work that follows a pause finds the CPU's caches cold, and takes several times as long as the same work
+    done again at once. So ten timers that fire together cost far less than ten that fire apart.
+    """
+    if seconds <= 0:
+        return 0.0
+    step_s, now = min(seconds, _GRID_S), time.monotonic()
+    return round((now + seconds) / step_s) * step_s - now
+
+
+async def sleep_on_grid(seconds: float) -> None:
+    await asyncio.sleep(grid_delay_s(seconds))
 
 
 async def wait_for_event(event: asyncio.Event, timeout_s: float) -> None:

@@ -29,7 +29,7 @@ from picker.routing import errors
 from picker.routing.intake import PoolView, RewriteRule
 from picker.routing.router import TICK_S, Router
 from picker.runtime import process
-from picker.runtime.tasks import Tasks
+from picker.runtime.tasks import Tasks, sleep_on_grid
 from picker.scale.address import shared_state_address
 from picker.scale.replicas import Replicas
 from picker.server import component_options, ports
@@ -275,7 +275,7 @@ class App:
             while has_garbage and time.monotonic() - now < TICK_S / 2:
                 has_garbage = self.router.collect_garbage()
                 await asyncio.sleep(0)
-            await asyncio.sleep(TICK_S - (time.monotonic() - now))
+            await sleep_on_grid(TICK_S)
 
     def _distrust_diverging_tokens(self) -> None:
         for address, member in self.router.view.members.items():

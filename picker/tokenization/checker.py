@@ -23,11 +23,13 @@ from picker.prompt.body import Api, parse
 from picker.prompt.model import ChatFormat, LocalModel
 from picker.prompt.prepare import UNREADABLE, NotLocalError, TokenizationJob
 from picker.routing.intake import PoolView
+from picker.runtime.tasks import sleep_on_grid
 from picker.tokenization.engine_tokens import EngineTokens
 from picker.tokenization.notices import DISPROVED, Notice, Scope, TokenCheck
 
 _CHECK_EVERY_S, _CHECK_TIMEOUT_S = 0.2, 2.0
 _RECHECK_S, _RECHECK_MISMATCH_S = 10.0, 4.0  # for one shape on one pod
+_AGREED_BYTES_PER_S = 200_000  # A check costs by its size, so a shape that agrees rests after a long prompt.
 _SAMPLE_TTL_S = 30.0
 _MAX_SAMPLE_BYTES, _MAX_SAMPLE_PROMPTS, _MAX_SHAPES = 1 << 20, 4, 32
 _ODD_PROMPTS_IN_A_ROW = 3  # so many show that a shape differs, whatever its control says
@@ -50,6 +52,7 @@ class _Sample:
     model: LocalModel
     offered_at: float
     turn_at: float  # when it was last checked on any pod
+    rests_until: float = 0.0
     due_at: dict[str, float] = field(default_factory=dict)  # by pod
     odd_prompts: set[Scope] = field(default_factory=set)  # those that have differed since one agreed
 
@@ -93,7 +96,7 @@ class Checker:
 
     async def check_forever(self) -> None:
         while True:
-            await asyncio.sleep(_CHECK_EVERY_S)
+            await sleep_on_grid(_CHECK_EVERY_S)
             await self.check_next(time.monotonic())
 
     async def check_next(self, now: float) -> None:
@@ -101,12 +104,15 @@ class Checker:
         recent = [item for item in self._samples.items() if now - item[1].offered_at < _SAMPLE_TTL_S]
         present = set(self._view().addresses)
         for shape, sample in sorted(recent, key=lambda item: item[1].turn_at):
+            if now < sample.rests_until:
+                continue
             pods = [pod for pod in sample.job.target.model.pods if pod in present]
             due_at = sample.due_at = {pod: sample.due_at.get(pod, 0.0) for pod in pods}
             if due_at and due_at[address := min(due_at, key=due_at.__getitem__)] <= now:
                 sample.turn_at = now
                 differs = await self._check(address, shape, sample)
                 due_at[address] = now + (_RECHECK_MISMATCH_S if differs else _RECHECK_S)
+                sample.rests_until = now if differs else now + sample.job.body_bytes / _AGREED_BYTES_PER_S
                 return
 
     async def _check(self, address: str, shape: str, sample: _Sample) -> bool:

@@ -12,6 +12,7 @@ from picker.prompt.chat import Json
 from picker.prompt.model import ChatOptions, LocalModel, files_implied_by
 from picker.prompt.served import ServedModel
 from picker.routing.intake import PoolView
+from picker.runtime.tasks import sleep_on_grid
 from picker.tokenization import hub
 from picker.tokenization.notices import Notice, TokenizerNews
 
@@ -59,7 +60,7 @@ class LocalTokens:
     async def load_forever(self) -> None:
         while True:
             await self.load_missing()
-            await asyncio.sleep(_LOOK_EVERY_S)
+            await sleep_on_grid(_LOOK_EVERY_S)
 
     async def load_missing(self) -> None:
         wanted, in_use = list(self._wanted().values()), set()

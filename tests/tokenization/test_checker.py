@@ -30,7 +30,8 @@ class Pods:
         self.checker = Checker(self, lambda: self.view, self.checks.append)
 
     def job(self, body):
-        return self.view.job(parse(Api.CHAT, json.dumps(body).encode()), 0, "")
+        raw = json.dumps(body).encode()
+        return self.view.job(parse(Api.CHAT, raw), len(raw), "")
 
     def able_to_render(self, pods):
         return pods if self.can_render else []
@@ -130,3 +131,11 @@ async def test_shapes_are_bounded_and_one_that_cannot_be_read_is_passed_over():
     bodies = [{**USUAL, "chat_template_kwargs": {f"k{n}": 1}} for n in range(3 * _MAX_SHAPES)]
     await pods.turn(*bodies, {"messages": [{"role": []}]}, {"messages": "x"})
     assert len(pods.checker._samples) == _MAX_SHAPES
+
+
+@pytest.mark.parametrize("differs", [False, True])
+async def test_a_long_prompt_that_agrees_is_checked_less_often(differs):
+    pods = Pods(8, lambda body, address: differs)
+    for _ in range(4):
+        await pods.turn(asking("The tide is high. " * 15_000))
+    assert len(pods.checks) == (4 if differs else 1)
