@@ -260,9 +260,7 @@ class Conversation:
         if self._route is None:
             return [reply]
         self._charge(0)
-        received = messages.read_headers(message.response_headers)
-        status = received.get(":status", "")
-        is_event_stream = received.get("content-type", "").startswith("text/event-stream")
+        code, is_event_stream = messages.read_reply_headers(message.response_headers)
         served, verdict = messages.read_served(message.metadata_context)
         headers = dict(self._route.reply_headers)
         if self._route.served_header:
@@ -270,7 +268,6 @@ class Conversation:
         if headers or self._reverse:
             remove = ["content-length"] if self._reverse else []
             messages.mutate(reply.response_headers.response.header_mutation, headers, remove)
-        code = int(status) if status.isdecimal() and len(status) == 3 else 200
         if code == HTTPStatus.OK and self._route.reply_body is not None:
             return [messages.replacement(self._route.reply_body)]
         self.reply.scanner.seeks_id = code < HTTPStatus.MULTIPLE_CHOICES and may_create_resource(self.headers)

@@ -27,8 +27,8 @@ ROUTING_HEADERS = frozenset(
     [DESTINATION, f"{DESTINATION}-served", f"{DESTINATION}-subset"]
     + [prefix + name for prefix in ("x-", "x-llm-d-") for name in _SIDECAR_HEADERS]
 )
-# Upstream keeps adding such headers, and names them all in this way.
-_LATER_SIDECAR_HEADER = re.compile("x-llm-d-.*hosts?-ports?")
+# Upstream keeps adding such headers, and names them all as the last pattern does.
+_ROUTING_HEADER = re.compile("|".join([*ROUTING_HEADERS, "x-llm-d-.*hosts?-ports?"]))
 _ATTEMPT_KEYS = ("first", "second", "third")
 _OVERWRITE = pb.HeaderValueOption.OVERWRITE_IF_EXISTS_OR_ADD
 _ERROR_TYPES = {400: "invalid_request_error", 412: "invalid_request_error", 413: "invalid_request_error"}
@@ -41,9 +41,24 @@ def read_headers(message: pb.HttpHeaders) -> dict[str, str]:
     }
 
 
+def read_reply_headers(message: pb.HttpHeaders) -> tuple[int, bool]:
+    """The status, and whether the reply is a stream of events. No header after those two is read."""
+    status = content_type = b""
+    for each in message.headers.headers:
+        key = each.key.lower()
+        if key == b":status":
+            status = each.raw_value or each.value
+        elif key == b"content-type":
+            content_type = each.raw_value or each.value
+        if status and content_type:
+            break
+    code = int(status) if status.isdigit() and len(status) == 3 else 200
+    return code, content_type.startswith(b"text/event-stream")
+
+
 def routing_headers(names: Iterable[str]) -> list[str]:
     """Those of a client's headers that name an address to dial."""
-    return [name for name in names if name in ROUTING_HEADERS or _LATER_SIDECAR_HEADER.fullmatch(name)]
+    return list(filter(_ROUTING_HEADER.fullmatch, names))
 
 
 def read_subset(metadata: pb.Metadata) -> frozenset[str] | None:
@@ -77,7 +92,9 @@ def mutate(mutation: pb.HeaderMutation, headers: Mapping[str, str], remove: Iter
     for name, value in headers.items():
         option = mutation.set_headers.add(append_action=_OVERWRITE)
         option.header.key, option.header.raw_value = name.encode(), value.encode(errors="replace")
-    mutation.remove_headers.extend(name for name in remove if name not in headers)
+    for name in remove:
+        if name not in headers:
+            mutation.remove_headers.append(name)
 
 
 def acknowledge(phase: str) -> pb.ProcessingResponse:

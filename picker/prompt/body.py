@@ -40,6 +40,8 @@ _SUFFIXES = (
     ("inference/v1/generate", Api.GENERATE),
     ("generate", Api.SGLANG_GENERATE),
 )
+# A request's path is classified many times on its way, and nearly always it is one of these.
+USUAL_PATHS = {f"/v1/{suffix}": api for suffix, api in _SUFFIXES}
 
 
 class BadRequestError(ValueError):
@@ -115,6 +117,8 @@ class _Skimmed(msgspec.Struct):
 
 def api_of(path: str) -> Api:
     """Rendering and counting routes fill no cache, so they are `OTHER` and go by load."""
+    if api := USUAL_PATHS.get(path):
+        return api
     path = path.partition("?")[0].rstrip("/")
     return next((api for suffix, api in _SUFFIXES if path.endswith("/" + suffix)), Api.OTHER)
 

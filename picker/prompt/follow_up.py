@@ -34,9 +34,8 @@ class Rendered:
     encoded: Encoded
     message_count: int
     made_with: Hashable  # the template, and the date that it printed
-    # Where each shape of message first occurs after the opening, among the first `shaped_count` messages.
-    first_of_shape: dict[Hashable, int]
-    shaped_count: int = 0
+    # How many messages have been looked at, and where each shape first occurs among them after the opening.
+    shapes: tuple[int, dict[Hashable, int]]
 
 
 class Splicer:
@@ -62,11 +61,10 @@ class Splicer:
             return previous
         span = previous and _left_out(messages, previous.message_count)
         if not previous or not span:
-            return Rendered(encode_whole(), len(messages), _made_with(renderer), {})
+            return Rendered(encode_whole(), len(messages), _made_with(renderer), (0, {}))
 
-        first_of_shape = dict(previous.first_of_shape)
-        for position in range(max(previous.shaped_count, span.start), span.stop):
-            first_of_shape.setdefault(_shape(messages[position]), position)
+        # These messages are the previous turn's too, so a retry or a branch need not look at them again.
+        _, first_of_shape = previous.shapes = _with_shapes(*previous.shapes, messages, span)
         short = messages[: span.start] + messages[span.stop :]
         known = previous.message_count - len(span)
         pattern = _pattern(renderer, short, known, [s for s, at in first_of_shape.items() if at < span.stop])
@@ -87,9 +85,16 @@ class Splicer:
             with self._lock:
                 if self._uses.get(pattern) != _NEVER:
                     self._uses[pattern] = uses
-        return Rendered(
-            encoded, len(messages), made_with, first_of_shape, max(previous.shaped_count, span.stop)
-        )
+        return Rendered(encoded, len(messages), made_with, previous.shapes)
+
+
+def _with_shapes(
+    count: int, first_of_shape: dict[Hashable, int], messages: list[Json], span: range
+) -> tuple[int, dict[Hashable, int]]:
+    first_of_shape = dict(first_of_shape)
+    for position in range(max(count, span.start), span.stop):
+        first_of_shape.setdefault(_shape(messages[position]), position)
+    return max(count, span.stop), first_of_shape
 
 
 def _made_with(renderer: Renderer) -> Hashable:

@@ -25,8 +25,8 @@ def is_success(status: int | None) -> bool:
 
 def _infers(request: Request) -> bool:
     """Other routes, such as /tokenize, may work without the engine."""
-    path = request.path.partition("?")[0]
-    return api_of(path) is not Api.OTHER or bool(_OTHER_ENGINE_ROUTES.search(path))
+    path = request.path
+    return api_of(path) is not Api.OTHER or bool(_OTHER_ENGINE_ROUTES.search(path.partition("?")[0]))
 
 
 def verdict(state: RequestState, member: EndpointState, completion: Completion) -> Verdict:

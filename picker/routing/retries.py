@@ -4,7 +4,6 @@ The fallbacks reach the gateway in dynamic metadata that only the shipped Envoy 
 that takes one address never sees them.
 """
 
-import heapq
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
@@ -31,7 +30,7 @@ class Retries:
             return []
         self._turn += 1
         positions = self._rotated(range(len(result.candidates)))
-        best = heapq.nlargest(1 + MAX_FALLBACKS, positions, key=result.totals.__getitem__)
+        best = sorted(positions, key=result.totals.__getitem__, reverse=True)[: 1 + MAX_FALLBACKS]
         ranked = list(dict.fromkeys([*result.picked, *(result.candidates[position] for position in best)]))
         while len(ranked) <= MAX_FALLBACKS and (group := next(reserves, None)) is not None:
             ranked += self._rotated(group)

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from cachetools import LRUCache
 
-from picker.prompt.body import Api, api_of
+from picker.prompt.body import USUAL_PATHS, Api, api_of
 
 MAX_RESOURCES = 100_000
 MAX_ID_OFFSET_BYTES = 65_536  # in a reply
@@ -60,7 +60,7 @@ class StoredResources:
 
 def _api(path: str) -> Api:
     """A resource's own route may end like an inference route, but it is none."""
-    return Api.OTHER if _BELOW_A_RESOURCE.search(path) else api_of(path)
+    return USUAL_PATHS.get(path) or (Api.OTHER if _BELOW_A_RESOURCE.search(path) else api_of(path))
 
 
 def may_create_resource(headers: Mapping[str, str]) -> bool:
