@@ -1,7 +1,9 @@
 """The shipped Envoy config, run by real Envoy."""
 
 import asyncio
+import contextlib
 import random
+import socket
 
 import aiohttp
 from aiohttp import web
@@ -9,7 +11,7 @@ from aiohttp import web
 from picker.extproc.messages import ROUTING_HEADERS
 from picker.server.envoy import connection_manager
 from tests.support import faults
-from tests.support.stack import completion, fetch, free_port, gateway, pool, running_pods
+from tests.support.stack import completion, envoy_for, fetch, free_port, gateway, pool, running_pods
 
 DUPLEX = "FULL_DUPLEX_STREAMED"
 
@@ -73,3 +75,19 @@ async def test_websocket_frames_pass_unchanged():
         async with gateway(free_port(), fallback=[pods[0].address]) as url:
             await talk(url)
         await picker.idle()
+
+
+async def test_envoy_reads_little_of_a_full_duplex_body_ahead_of_the_picker():
+    with socket.create_server(("127.0.0.1", 0)) as stalled_picker:
+        async with envoy_for(stalled_picker.getsockname()[1], DUPLEX) as (url, _):
+            _, writer = await asyncio.open_connection(*url.removeprefix("http://").split(":"))
+            writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
+            writer.write(b"POST /v1/completions HTTP/1.1\r\nhost: a\r\ncontent-length: 60000000\r\n\r\n")
+            taken_mib = 0
+            with contextlib.suppress(TimeoutError):
+                while taken_mib < 50:
+                    writer.write(bytes(1 << 20))
+                    await asyncio.wait_for(writer.drain(), 1)
+                    taken_mib += 1
+            writer.transport.abort()
+    assert taken_mib < 10  # The kernel's buffers take a few. With Envoy's default window it is over 16.

@@ -220,7 +220,8 @@ data:
           envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
             '@type': type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
             explicit_http_config:
-              http2_protocol_options: {}
+              http2_protocol_options:
+                initial_stream_window_size: 262144
             hash_policy:
             - header:
                 header_name: :path
@@ -304,6 +305,8 @@ data:
               - name: envoy.filters.http.router
                 typed_config:
                   '@type': type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+              http2_protocol_options:
+                initial_stream_window_size: 1048576
               preserve_external_request_id: true
               route_config:
                 virtual_hosts:
@@ -396,6 +399,7 @@ data:
                 upgrade_type: websocket
               use_remote_address: true
         name: gateway
+        per_connection_buffer_limit_bytes: 65536
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -571,7 +575,7 @@ spec:
         app.kubernetes.io/name: kv-picker
         app.kubernetes.io/instance: kv-picker
       annotations:
-        checksum/config: 01747b3e879079cfd939c59a8b7f4689eb5afcabb35aa8920d25ecbff2dfea65
+        checksum/config: f6333fa8c9cf38451f6e47b918645b7165aea136db44d93d6f2cbcf245ac8c8d
     spec:
       terminationGracePeriodSeconds: 60
       securityContext:

@@ -26,7 +26,8 @@ MAX_CONTINUATIONS = 16
 # Frames that cost us work and carry no message: pings, settings, resets of unused streams and the like.
 MAX_IDLE_FRAMES_PER_S = 1000
 STREAM_WINDOW_BYTES = 256 << 10  # also about the most that we hold for a stream whose reader has stalled
-CONNECTION_WINDOW_BYTES = 4 << 20
+# Envoy spends a scarce connection window on its oldest streams, so uploads would starve a new request.
+CONNECTION_WINDOW_BYTES = 1 << 30
 MAX_SOCKET_BACKLOG_BYTES = 16 << 20
 HANDSHAKE_TIMEOUT_S = 10
 # The streams of a gateway that vanished with its node would otherwise hold their reservations for hours.

@@ -17,7 +17,6 @@ _PREFIX = struct.Struct(">BI")  # of a message: whether it is compressed, and it
 _PREFIX_BYTES = _PREFIX.size
 _FRAME_AND_PREFIX = struct.Struct(">IBIBI")
 _LOW_WINDOW_BYTES = STREAM_WINDOW_BYTES // 2
-_MAX_EXTRA_WINDOW_BYTES = 2 << 20  # for a large message that the handler has accepted
 _RESPONSE_HEADERS = frames.header_block({":status": "200", "content-type": "application/grpc"})
 _OK_TRAILERS = frames.header_block({"grpc-status": "0"})
 
@@ -88,7 +87,7 @@ class Stream:
                 self._assemble(data)
         except Exception:
             self._handler_failed()
-        if self._receive_window_bytes < _LOW_WINDOW_BYTES or self._awaited_bytes > _LOW_WINDOW_BYTES:
+        if self._receive_window_bytes < _LOW_WINDOW_BYTES:
             self._refill_window()
         return None
 
@@ -173,13 +172,11 @@ class Stream:
             )
 
     def _refill_window(self) -> None:
-        if self._unsent or self._handler is None:
-            return
-        missing_bytes = max(self._awaited_bytes - len(self._partial), 0)
-        wanted_bytes = STREAM_WINDOW_BYTES + min(missing_bytes, _MAX_EXTRA_WINDOW_BYTES)
-        if self._receive_window_bytes < wanted_bytes // 2:
-            self._sender.write(frames.window_update(self._id, wanted_bytes - self._receive_window_bytes))
-            self._receive_window_bytes = wanted_bytes
+        if self._receive_window_bytes < _LOW_WINDOW_BYTES and self._handler and not self._unsent:
+            self._sender.write(
+                frames.window_update(self._id, STREAM_WINDOW_BYTES - self._receive_window_bytes)
+            )
+            self._receive_window_bytes = STREAM_WINDOW_BYTES
 
     def _handler_failed(self) -> None:
         log.exception("a gRPC call failed")

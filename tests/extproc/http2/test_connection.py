@@ -4,7 +4,7 @@ import itertools
 
 import hpack
 import pytest
-from hyperframe.frame import GoAwayFrame, PingFrame, RstStreamFrame
+from hyperframe.frame import GoAwayFrame, PingFrame, RstStreamFrame, WindowUpdateFrame
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -60,6 +60,20 @@ def test_a_whole_read_is_answered_in_one_write():
     server.feed(OPENING, *(open_call(n) for n in range(1, 200, 2)))
     server.connection.data_received(b"".join(data(n, b"token") for n in range(1, 200, 2)))
     assert len(server.writes) == 1 and server.writes[0].count(b"token") == 100
+
+
+def test_uploads_leave_a_new_stream_room_and_have_one_window_each_ahead_of_it():
+    server, uploads = Server(), range(1, 200, 2)
+    pieces = [b"\0" + (1 << 20).to_bytes(4), *[bytes(frames.MAX_FRAME_BYTES)] * 12]
+    sent = [frame(frames.DATA, 0, n, piece) for piece in pieces for n in uploads]
+    windows = dict.fromkeys(uploads, frames.STREAM_WINDOW_BYTES - sum(map(len, pieces)))
+    windows[0] = frames.DEFAULT_WINDOW_BYTES - len(uploads) * sum(map(len, pieces))
+    for update in of_type(WindowUpdateFrame, server.feed(OPENING, *map(open_call, uploads), *sent)):
+        windows[update.stream_id] += update.window_increment
+    assert windows.pop(0) > sum(windows.values())
+    assert all(
+        frames.STREAM_WINDOW_BYTES // 2 <= each <= frames.STREAM_WINDOW_BYTES for each in windows.values()
+    )
 
 
 payloads = st.one_of(
