@@ -84,7 +84,7 @@ class Conversation:
         self._held_bytes = 0  # of the body
         self._charged_bytes = 0
         self._last_phase = ""  # the message that completed the request
-        self._new_id = False
+        self._new_id = self._extended = False
         self._route: Route | None = None
         self._reverse: ReverseRewrite | None = None
         self._awaits_reply_end = False
@@ -169,7 +169,9 @@ class Conversation:
         body_bytes = self._held_bytes + message_bytes
         if body_bytes > self._buffers.max_body_bytes + _ENVELOPE_BYTES:
             return self._too_large()
-        return self._make_room(min(body_bytes, self._buffers.max_body_bytes))
+        refusal = self._make_room(min(body_bytes, self._buffers.max_body_bytes))
+        # Large bodies wait for their turn to be decoded, which may take longer than Envoy would wait.
+        return refusal or [*(self._extend_timeout() if self._buffers.is_large(body_bytes) else ())]
 
     def forget_announced_size(self) -> None:
         """A client that announces a body and does not send it must not keep others out."""
@@ -177,9 +179,9 @@ class Conversation:
             self._charge(COPIES * self._held_bytes)
 
     def queued(self) -> list[pb.ProcessingResponse]:
-        """The request has to wait. In full-duplex mode Envoy runs no timer that would need extending."""
+        """The request has to wait."""
         self._charge(QUEUED_COPIES * self._held_bytes)
-        return [] if self.request_mode == pb.FULL_DUPLEX_STREAMED else [messages.extend_timeout()]
+        return self._extend_timeout()
 
     def close(self) -> None:
         """Let go of the request's body. Safe to repeat."""
@@ -227,6 +229,12 @@ class Conversation:
         if message.end_of_stream or self.request_mode == pb.BUFFERED:
             return self._request_route("request_body")
         return []
+
+    def _extend_timeout(self) -> list[pb.ProcessingResponse]:
+        """Envoy takes one extension for a message, and in full-duplex mode it runs no timer."""
+        is_needed = not self._extended and self.request_mode != pb.FULL_DUPLEX_STREAMED
+        self._extended = True
+        return [messages.extend_timeout()] if is_needed else []
 
     def _make_room(self, body_bytes: int) -> list[Output]:
         """Charges for a body of at least this size. Returns the refusal if it does not fit."""

@@ -15,6 +15,7 @@ MAX_PROMPTS = 2048
 SKIM_BYTES = 32 << 20  # A larger body of text is not decoded whole.
 _SKIMMED_BYTES = 4 << 20  # This much of its prompt is kept.
 _SIGNS_OF_MEDIA = (b";base64,", b'"base64"', b'"input_audio"', b'_embeds"')
+_SLICE_BYTES = 256 << 10  # A large body is searched in slices, between which the event loop can take the GIL.
 _MAX_KEPT_CHARACTERS = 4096
 _VALUES_PER_OBJECT = 4  # An object counts as this many values against `MAX_JSON_VALUES`.
 
@@ -140,13 +141,10 @@ def decode(raw: bytes) -> Any:
 
 def parse(api: Api, raw: bytes) -> Parsed:
     """Raises only for what is not JSON. A shape that we do not know may be one that the engine does."""
-    if len(raw) > SKIM_BYTES and api is not Api.OTHER and not any(sign in raw for sign in _SIGNS_OF_MEDIA):
+    if len(raw) > SKIM_BYTES and api is not Api.OTHER and not _has_signs_of_media(raw):
         return _skim(api, raw)
     # Decoding holds the GIL, and a body of tiny values could hold it for longer than a health probe waits.
-    if (
-        len(raw) > MAX_JSON_VALUES
-        and raw.count(b",") + _VALUES_PER_OBJECT * raw.count(b"{") > MAX_JSON_VALUES
-    ):
+    if len(raw) > MAX_JSON_VALUES and _count_values(raw) > MAX_JSON_VALUES:
         return Parsed(api, problem="too-long")
     try:
         body = decode(raw)
@@ -169,6 +167,19 @@ def parse(api: Api, raw: bytes) -> Parsed:
     if not 0 < len(parsed.inputs) <= MAX_PROMPTS:
         parsed.inputs, parsed.problem = [], "unreadable"
     return parsed
+
+
+def _has_signs_of_media(raw: bytes) -> bool:
+    starts = range(0, len(raw), _SLICE_BYTES)
+    return any(
+        raw.find(sign, n, n + _SLICE_BYTES + len(sign)) >= 0 for n in starts for sign in _SIGNS_OF_MEDIA
+    )
+
+
+def _count_values(raw: bytes) -> int:
+    """At least as many as there are."""
+    spans = ((n, n + _SLICE_BYTES) for n in range(0, len(raw), _SLICE_BYTES))
+    return sum(raw.count(b",", *span) + _VALUES_PER_OBJECT * raw.count(b"{", *span) for span in spans)
 
 
 def _skim(api: Api, raw: bytes) -> Parsed:

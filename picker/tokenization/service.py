@@ -30,7 +30,7 @@ from picker.tokenization.notices import Notice, TokenizerNews
 # About 48,000 tokens, or 3 ms when all are new. Below that, the hop to a thread is a large part of the cost.
 INLINE_BYTES = 192 << 10
 _LARGE_BODY_BYTES = 2 << 20  # decoding holds the GIL throughout, so a thread helps only with what follows
-_PAUSE_S_PER_BYTE = 0.001 / (1 << 20)  # after decoding a large body: 1 ms for each MiB
+_PAUSE_SHARE = 0.5  # of the time that reading a large body took, before the next one is read
 _THREADS = 2
 _MAX_TEXT_BYTES = 16 << 20  # beyond any model's context, and each step would copy it
 _ESTIMATE_AFTER_SHARE = 0.2  # of the timeout, spent in waiting
@@ -101,10 +101,11 @@ class TokenizationService:
         options, size = self._options, len(body or b"")
         deadline = time.monotonic() + options.timeout_s - waited_s
         # Even a request that goes by load is decoded, since only some pods may serve its model.
-        parsed = await self._parse(headers, body)
-        view, model = self._view(), parsed.text("model")
-        target = view.target_model(model, headers, self._random) if model else model
-        job = view.job(parsed, size, target, self._history, MediaSizes(options.estimate, headers))
+        if size <= _LARGE_BODY_BYTES:
+            job = self._job(self._view(), headers, body)
+        else:
+            job = await self._large_job(headers, body)
+        parsed = job.parsed
         waited_share = waited_s / max(options.timeout_s, _MIN_OVERLOAD_TIMEOUT_S)
         if options.tokens is TokenSource.NONE:
             tokenized = job.by_load(None)
@@ -131,7 +132,23 @@ class TokenizationService:
         if found:
             self._notify(found)
 
-    async def _parse(self, headers: Mapping[str, str], body: bytes | None) -> Parsed:
+    def _job(self, view: PoolView, headers: Mapping[str, str], body: bytes | None) -> TokenizationJob:
+        parsed = self._parse(headers, body)
+        model, media_sizes = parsed.text("model"), MediaSizes(self._options.estimate, headers)
+        target = view.target_model(model, headers, self._random) if model else model
+        return view.job(parsed, len(body or b""), target, self._history, media_sizes)
+
+    async def _large_job(self, headers: Mapping[str, str], body: bytes | None) -> TokenizationJob:
+        """Each decode stops the loop, so they take turns, and small requests are served in between."""
+        async with self._large_decode:
+            await asyncio.sleep(self._next_large_decode_at - time.monotonic())
+            started_at = time.monotonic()
+            try:
+                return await asyncio.to_thread(self._job, self._view(), headers, body)
+            finally:
+                self._next_large_decode_at = time.monotonic() + _PAUSE_SHARE * (time.monotonic() - started_at)
+
+    def _parse(self, headers: Mapping[str, str], body: bytes | None) -> Parsed:
         api = requested_api(headers)
         api = api if api in self._options.apis else Api.OTHER
         if body is None:
@@ -139,15 +156,7 @@ class TokenizationService:
         encoded = headers.get("content-encoding", "identity").lower() not in ("identity", "")
         if encoded or headers.get("content-type", "").lower().startswith(("multipart/", "application/grpc")):
             return Parsed(api, problem="not-json")
-        if len(body) <= _LARGE_BODY_BYTES:
-            return parse(api, body)
-        # Each decode stops the loop, so they take turns, and small requests are served in between.
-        async with self._large_decode:
-            await asyncio.sleep(self._next_large_decode_at - time.monotonic())
-            try:
-                return await asyncio.to_thread(parse, api, body)
-            finally:
-                self._next_large_decode_at = time.monotonic() + len(body) * _PAUSE_S_PER_BYTE
+        return parse(api, body)
 
     async def _tokenize(self, job: TokenizationJob, deadline: float) -> TokenizedRequest:
         model = self.local.model_for(job.target.model)

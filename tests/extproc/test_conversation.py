@@ -97,6 +97,21 @@ def test_a_body_of_unknown_length_is_judged_when_its_message_begins(mib, expecte
     assert status(conversation.expect(mib << 20)) == expected
 
 
+@pytest.mark.parametrize(
+    ("mode", "size", "extensions"),
+    [
+        (pb.BUFFERED, 1 << 20, [0, 1]),
+        (pb.BUFFERED, 3 << 20, [1, 0]),
+        (pb.FULL_DUPLEX_STREAMED, 3 << 20, [0, 0]),
+    ],
+)
+def test_the_timeout_is_extended_once_for_a_large_body_or_a_queued_request(mode, size, extensions):
+    conversation = Conversation(Buffers())
+    conversation.receive(headers(mode=mode))
+    sent = [conversation.expect(size), conversation.queued()]
+    assert [sum(each.HasField("override_message_timeout") for each in step) for step in sent] == extensions
+
+
 @pytest.mark.parametrize(("size", "kept"), [(1000, 0), (3 << 20, 3 << 20)])
 def test_a_large_body_that_envoy_keeps_for_a_retry_counts_until_the_reply_begins(size, kept):
     buffers, route = Buffers(), Route(["10.0.0.1:8000"], fallbacks=["10.0.0.2:8000"])

@@ -183,6 +183,13 @@ def test_a_body_of_too_many_values_is_not_decoded(value, count):
     assert parse(api_of("/v1/completions"), raw).problem == "too-long"
 
 
+@pytest.mark.parametrize("shift", range(-9, 2))
+def test_media_in_a_huge_body_is_noticed_wherever_it_lies(monkeypatch, shift):
+    monkeypatch.setattr("picker.prompt.body.SKIM_BYTES", 0)
+    raw = b'{"prompt": "'.ljust((256 << 10) + shift, b"a") + b';base64,"}'
+    assert "prompt" in parse(api_of("/v1/completions"), raw).body  # A skimmed body has none.
+
+
 @pytest.mark.parametrize(
     ("path", "body", "reads_cache"),
     [
