@@ -39,15 +39,15 @@ class ThrashingCheck(Check):
         self._served.append(_Served(self.router.now(), state.request.prompt_tokens, lost_tokens))
 
     def findings(self, now: float) -> Iterator[Finding]:
-        recent = [each for each in self._served if now - each.ended_at <= _WINDOW_S]
-        if len(recent) < WINDOW_REQUESTS or self.router.plugin_set.all(HoldingGate):
-            return
-        prompt_tokens = sum(each.prompt_tokens for each in recent)
-        lost_tokens = sum(each.lost_tokens for each in recent)
         pods = [each for each in self.router.endpoints if each.kv_capacity_tokens]
         capacity = sum(each.kv_capacity_tokens for each in pods)
         in_flight = sum(each.in_flight_tokens for each in pods)
-        if lost_tokens > _LOST_SHARE * prompt_tokens and in_flight > _BUSY_SHARE * capacity:
+        if in_flight <= _BUSY_SHARE * capacity or self.router.plugin_set.all(HoldingGate):
+            return
+        recent = [each for each in self._served if now - each.ended_at <= _WINDOW_S]
+        prompt_tokens = sum(each.prompt_tokens for each in recent)
+        lost_tokens = sum(each.lost_tokens for each in recent)
+        if len(recent) >= WINDOW_REQUESTS and lost_tokens > _LOST_SHARE * prompt_tokens:
             yield Finding(
                 "kv-thrashing",
                 None,
