@@ -47,4 +47,5 @@ def main():
         subprocess.run([sys.executable, "-m", "benchmarks.cost", name, *flags], check=True)
 
 
-main()
+if __name__ == "__main__":
+    main()

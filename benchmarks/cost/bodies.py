@@ -2,8 +2,11 @@
 
 import asyncio
 import base64
+import multiprocessing
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from itertools import product
 from random import Random
 
 import aiohttp
@@ -50,10 +53,20 @@ async def upload(client, url, body, announced):
         return "reset", time.perf_counter() - started
 
 
-async def burst(report, title, pods, body, count, mode, announced):
+def upload_all(url, body, count, announced):
+    """Runs in a process of its own, so that sending does not delay the pods or the small requests."""
+
+    async def send():
+        async with session() as client:
+            return await asyncio.gather(*(upload(client, url, body, announced) for _ in range(count)))
+
+    return asyncio.run(send())
+
+
+async def burst(report, title, pods, sender, body, count, mode, announced):
     small_replies, small = [], encode([{"role": "user", "content": "a"}])
     async with started_picker(pods) as picker, through_envoy(picker, mode) as server, session() as client:
-        uploads = asyncio.gather(*(upload(client, server.url, body, announced) for _ in range(count)))
+        uploads = asyncio.wrap_future(sender.submit(upload_all, server.url, body, count, announced))
         while not uploads.done():
             small_replies.append(await upload(client, server.url, small, announced=True))
             await asyncio.sleep(0.02)
@@ -71,11 +84,11 @@ async def burst(report, title, pods, body, count, mode, announced):
 
 
 async def run(report):
-    async with running_pods(3, [discard]) as pods:
-        for name, body, count in [("100 x 15 MiB image", image(15), 100), ("30 x 60 MiB text", text(60), 30)]:
-            for title, mode, announced in [
-                ("", None, True),
-                (", duplex", DUPLEX, True),
-                (", chunked", None, False),
-            ]:
-                await burst(report, name + title, pods, body, count, mode, announced)
+    loads = [("100 x 15 MiB image", image(15), 100), ("30 x 60 MiB text", text(60), 30)]
+    ways = [("", None, True), (", duplex", DUPLEX, True)]
+    ways += [(", no length", None, False), (", duplex, no length", DUPLEX, False)]
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as sender:
+        sender.submit(text, 0).result()  # Its imports must not be part of the first burst.
+        async with running_pods(3, [discard]) as pods:
+            for (name, body, count), (way, mode, announced) in product(loads, ways):
+                await burst(report, name + way, pods, sender, body, count, mode, announced)

@@ -1,15 +1,46 @@
-"""One very large prompt, sent to a fresh picker: its time and memory must grow in step with its size."""
+"""Very large prompts: their time and memory must grow in step with their size, and spare other chats."""
 
 import asyncio
 import time
 from pathlib import Path
 
+from benchmarks.cost import contenders
+from benchmarks.cost.overload import token_sources
 from benchmarks.cost.traffic import CHAT, Corpus, cpu_s, encode
 from tests.support.models import model_folder
 from tests.support.stack import Picker, fetch, memory_mib, running_pods, until
 
 
 async def run(report):
+    await sizes(report)
+    await beside_unbroken_text(report)
+
+
+async def beside_unbroken_text(report, count=30):
+    """Text with no spaces cannot be tokenized in steps, so it could keep both tokenizer threads for long."""
+    corpus = Corpus()
+    async with (
+        contenders.fleet() as pods,
+        contenders.started_picker(pods) as picker,
+        contenders.through_envoy(picker) as server,
+    ):
+        chats = [corpus.messages(60_000) for _ in range(count)]
+        homes = [(await fetch(server.url + CHAT, encode(chat))).pod for chat in chats]
+        for mib in (15, 20):  # Past 16 MiB, text is not tokenized at all.
+            body = encode([{"role": "user", "content": "a" * (mib << 20)}], model="absent")
+            before = await token_sources(picker)
+            unbroken = asyncio.gather(*(fetch(server.url + CHAT, body) for _ in range(2)))
+            chats = [corpus.follow_up(chat) for chat in chats]
+            pods_now = [(await fetch(server.url + CHAT, encode(chat))).pod for chat in chats]
+            await unbroken
+            report(
+                f"60k chats beside two {mib} MiB words",
+                f"{sum(map(str.__eq__, homes, pods_now))} of {count} kept their pods, of {len(set(homes))}; "
+                f"tokens {dict(await token_sources(picker) - before)}",
+            )
+
+
+async def sizes(report):
     corpus = Corpus()
     for tokens in (250_000, 2_500_000):
         # The pod refuses this model unread, so nearly all of the time is Envoy's and the picker's.
