@@ -13,14 +13,14 @@ import numpy as np
 from msgspec import UNSET, Raw, Struct, UnsetType
 
 from picker.index.events import Batch, Cleared, Event, Removed, Stored, tier_of
-from picker.index.keys import TOKEN_BYTES
-from picker.kv_events import token_ids
+from picker.index.keys import pack
 
 MAX_BLOCK_TOKENS = 1 << 20
 _KNOWN_OWNERS = (None, "kvcr")  # the engine itself, and one of vLLM's offload tiers
 _PLACE = attrgetter("medium", "group_idx", "ownership")
 _HASH_BYTES, _HASH_MASK = 8, (1 << 64) - 1
-_LONG_RUN_EVENTS, _LONG_RUN_BYTES = 64, 4096
+_LONG_RUN_EVENTS = 160  # Fewer evictions are quicker to decode as they are.
+_HEAD_BYTES = 32 << 10  # A prefill's evictions come before its tokens, which need not be searched.
 
 
 class BrokenFrameError(ValueError):
@@ -30,7 +30,7 @@ class BrokenFrameError(ValueError):
 class _Stored(Struct, tag="BlockStored", gc=False):
     block_hashes: list[int | bytes]
     parent_block_hash: int | bytes | None = None
-    token_ids: Raw = Raw(b"\xc0")  # nil
+    token_ids: list[Any] | None = None
     block_size: int | None = None
     lora_id: int | None = None
     medium: str | None = None
@@ -94,63 +94,55 @@ _UNREADABLE = (msgspec.MsgspecError, ValueError, TypeError, OverflowError, Looku
 
 
 def decode_batch(payload: bytes) -> Batch:
-    evicts_many = len(payload) > _LONG_RUN_BYTES and payload.count(b"BlockRemoved") >= _LONG_RUN_EVENTS
+    evicts_many = payload.count(b"BlockRemoved", 0, _HEAD_BYTES) >= _LONG_RUN_EVENTS
     envelope = None if evicts_many else _either(_map_batch, _array_batch, payload)
     envelope = envelope or _decode_one_by_one(payload)
     batch = Batch(envelope.timestamp, [], envelope.rank or 0)
     # vLLM removes and offloads one block an event, and SGLang may store so too. A run of such events costs
     # far less to apply as one.
-    runs: list[tuple[_Wire, list[bytes]]] = []  # each with its tokens, in parts
+    runs: list[_Wire] = []
     last: Any = None
     for wire in envelope.events:
-        tokens = b""
-        if isinstance(wire, _Stored):
-            try:
-                tokens = token_ids.unpack(wire.token_ids)
-            except _UNREADABLE:
-                wire = None
-            if wire and type(wire) is type(last) and _continues(last, runs[-1][1], wire, tokens):
+        if isinstance(wire, _Removed) and type(wire) is type(last):
+            if _PLACE(wire) == _PLACE(last):
                 last.block_hashes += wire.block_hashes
-                runs[-1][1].append(tokens)
                 continue
-        elif isinstance(wire, _Removed) and type(wire) is type(last) and _PLACE(wire) == _PLACE(last):
+        elif isinstance(wire, _Stored) and type(wire) is type(last) and _continues(last, wire):
             last.block_hashes += wire.block_hashes
+            if wire.token_ids and last.token_ids:
+                last.token_ids += wire.token_ids
             continue
         if wire is None:
             batch.skipped += 1
         else:
-            runs.append((last := wire, [tokens]))
-    for wire, parts in runs:
+            runs.append(last := wire)
+    for wire in runs:
         try:
-            batch.events.append(_event(wire, parts))
+            batch.events.append(_event(wire))
         except _UNREADABLE:
             batch.skipped += 1
     return batch
 
 
-def _continues(run: _Stored, run_parts: list[bytes], wire: _Stored, tokens: bytes) -> bool:
-    has_tokens = bool(tokens or run_parts[0])
-    # Only vLLM sends extra keys, and it already puts a step's blocks into one event.
-    if has_tokens and not (wire.extra_keys is run.extra_keys is UNSET):
-        return False
+def _continues(run: _Stored, wire: _Stored) -> bool:
     if _PLACE(wire) != _PLACE(run) or wire.block_size != run.block_size:
         return False
-    if not has_tokens:
+    if not wire.token_ids and not run.token_ids:
         return True
-    block_bytes = (wire.block_size or 0) * TOKEN_BYTES
-    run_bytes = len(run_parts[0]) + (len(run_parts) - 1) * block_bytes
-    dense = len(tokens) == block_bytes and run_bytes == block_bytes * len(run.block_hashes)
-    return dense and len(wire.block_hashes) == 1 and run.block_hashes[-1:] == [wire.parent_block_hash]
+    # Only vLLM sends extra keys, and it already puts a step's blocks into one event.
+    size, chained = wire.block_size or 0, run.block_hashes[-1:] == [wire.parent_block_hash]
+    dense = all(len(each.token_ids or ()) == size * len(each.block_hashes) for each in (run, wire))
+    return chained and dense and len(wire.block_hashes) == 1 and wire.extra_keys is run.extra_keys is UNSET
 
 
-def _event(wire: _Wire, token_parts: list[bytes]) -> Event:
+def _event(wire: _Wire) -> Event:
     if isinstance(wire, _Cleared):
         return Cleared()
     if wire.ownership not in _KNOWN_OWNERS:
         raise ValueError("a storage backend that we do not know has published this")
     if isinstance(wire, _Removed):
         return Removed(_hashes(wire.block_hashes), tier_of(wire.medium), wire.group_idx or 0)
-    return _stored(wire, b"".join(token_parts))
+    return _stored(wire)
 
 
 def _decode_one_by_one(payload: bytes) -> _Envelope[_Wire | None]:
@@ -209,7 +201,10 @@ def _hash(spelled: int | bytes) -> int:
     return (spelled if isinstance(spelled, int) else int.from_bytes(spelled[-_HASH_BYTES:])) & _HASH_MASK
 
 
-def _stored(wire: _Stored, tokens: bytes) -> Stored:
+def _stored(wire: _Stored) -> Stored:
+    ids = wire.token_ids or []
+    if ids and isinstance(ids[0], list):
+        ids = [pair[0] for pair in ids]  # SGLang's speculative decoding announces bigrams
     block_size = wire.block_size or 0
     if not 0 <= block_size <= MAX_BLOCK_TOKENS:
         raise ValueError("impossible block size")
@@ -217,7 +212,7 @@ def _stored(wire: _Stored, tokens: bytes) -> Stored:
     event = Stored(
         _hashes(wire.block_hashes),
         parent if parent is None else _hash(parent),
-        tokens,
+        pack(ids),
         block_size,
         tier_of(wire.medium),
         wire.lora_name,
