@@ -148,6 +148,13 @@ class Rig:
         return ticket.outcome.destinations[0]
 
 
+def publishing_rig(**precise):
+    rig = Rig(blend(precise))
+    for address in (A, B):
+        rig.publish(address, stored(ids(16, 99)))
+    return rig
+
+
 def disaggregated(roles):
     """A rig that always prefills remotely. `roles` is address -> role."""
     config = config_text(
