@@ -25,7 +25,7 @@ from tests.support.gateways import over_tls
 from tests.support.models import DATA, ROOT, model_folder
 from tests.support.stack import INSTANT, Picker, completion, envoy_for, fetch, free_port, running_pods, until
 
-PODS, POD_TOKENS, ROUNDS = 8, 1 << 20, 3
+PODS, POD_TOKENS, ROUNDS = 8, 1 << 20, 5
 DUPLEX = "FULL_DUPLEX_STREAMED"
 ALWAYS_EXACT = "--prepare-timeout=20s"  # A picker that stepped down to estimates would look cheap.
 RIVALS, RIVALS_HOME = {"vllm-router": "vllm-router==0.1.17", "smg": "smg==1.13.0"}, ROOT / ".rival"

@@ -17,15 +17,16 @@ from benchmarks.cost.contenders import (
 )
 from benchmarks.cost.traffic import CHAT, Corpus, closed_loop, encode, open_loop, percentile
 from picker.server.envoy import connection_manager
-from tests.support.stack import fetch
+from tests.support.rig import config_text
+from tests.support.stack import Picker, fetch
 
 # The title; the prompt's tokens; whether it is a follow-up; the requests in a round.
 ROWS = [
-    ("8k follow-up", 8_000, True, 320),
-    ("8k new", 8_000, False, 160),
-    ("32k follow-up", 32_000, True, 80),
+    ("8k follow-up", 8_000, True, 240),
+    ("8k new", 8_000, False, 96),
+    ("32k follow-up", 32_000, True, 64),
     ("32k new", 32_000, False, 32),
-    ("128k follow-up", 128_000, True, 48),
+    ("128k follow-up", 128_000, True, 64),
 ]
 
 
@@ -49,13 +50,14 @@ async def run(report, rivals):
             await enter(started_picker(pods, ALWAYS_EXACT, *flags)) for flags in ([], ["--secure-serving"])
         ]
         released = await enter(started_picker(pods, ALWAYS_EXACT, released=True))
-        unhurried = await enter(started_picker(pods, ALWAYS_EXACT, "--refresh-metrics-interval=1s"))
+        # This one tokenizes nothing and keeps no index, which shows what all the rest costs.
+        by_load = await enter(Picker(config=config_text("queue-scorer"), pods=pods, gateway=False))
         others = {name: await enter(contenders.rival(name, pods)) for name in rivals}
-        await contenders.fill(pods, [picker, secure, unhurried, released])
+        await contenders.fill(pods, [picker, secure, released])
         report("index", f"{(await picker.get('/status'))['index_entries']:,} entries, {len(pods)} pods")
 
         async def servers(*modes):
-            pickers = {"picker": picker, "with TLS": secure, "scraping less": unhurried, "released": released}
+            pickers = {"picker": picker, "with TLS": secure, "load only": by_load, "released": released}
             found = {name: await enter(through_envoy(each, *modes)) for name, each in pickers.items()}
             return found | {"floor": await enter(contenders.floor(pods[0], *modes))}
 
