@@ -1,13 +1,12 @@
 """Each family of llm-d's guides, through Envoy to simulated pods.
 
-Each test starts a picker, so only the two that depend most on Envoy always run. `ALL_GUIDES=1` runs all.
+Each test starts a picker, so only the two that depend most on Envoy always run.
 """
 
 import asyncio
 import base64
 import contextlib
 import json
-import os
 import struct
 
 import aiohttp
@@ -21,7 +20,6 @@ from tests.support.rig import frames, ids, stored
 from tests.support.stack import MODEL, Picker, completion, free_port, running_pods, until, words
 
 pytestmark = needs_shared
-on_request = pytest.mark.skipif(not os.environ.get("ALL_GUIDES"), reason="ALL_GUIDES is not set")
 ROLE, SET = "llm-d.ai/role", "disaggregatedset.x-k8s.io"
 TENANT, OBJECTIVE = "x-llm-d-inference-fairness-id", "x-llm-d-inference-objective"
 CHAT, PREFILLER = "/v1/chat/completions", "x-llm-d-prefiller-host-port"
@@ -105,7 +103,7 @@ async def test_predicted_latency_learns_from_streams_and_leaves_a_slow_pod(tmp_p
         assert scores[quick.address] > scores[slow.address]
 
 
-@on_request
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "guide", ["optimized-baseline", "tiered-single-host", "precise", "predicted-latency"]
 )
@@ -118,7 +116,7 @@ async def test_a_follow_up_finds_its_cache(guide, tmp_path):
             assert second.pod == first.pod and second.cached_tokens > 500
 
 
-@on_request
+@pytest.mark.slow
 async def test_a_rollout_never_pairs_two_revisions(tmp_path):
     pairs = [("a", "prefill"), ("a", "decode"), ("b", "prefill"), ("b", "decode"), ("c", "decode")]
     labels = [
@@ -136,7 +134,7 @@ async def test_a_rollout_never_pairs_two_revisions(tmp_path):
     assert seen == {("a", a, a, b), ("b", c, c, d)}
 
 
-@on_request
+@pytest.mark.slow
 async def test_a_coordinator_names_each_stage(tmp_path):
     stages = ["encode", "prefill", "decode"]
     async with served("coord-disaggregation", tmp_path, roles(*stages)) as (picker, pods, _):
@@ -147,7 +145,7 @@ async def test_a_coordinator_names_each_stage(tmp_path):
     assert [reply.pod for reply in replies] == [pod.address for pod in pods] and unknown.status == 400
 
 
-@on_request
+@pytest.mark.slow
 async def test_an_image_is_sized_and_encoded_elsewhere(tmp_path):
     png = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + struct.pack(">II", 1280, 720) + b"\x08\x02\0\0\0" + bytes(4)
     image = {
@@ -172,7 +170,7 @@ async def test_an_image_is_sized_and_encoded_elsewhere(tmp_path):
     ]
 
 
-@on_request
+@pytest.mark.slow
 async def test_a_noisy_tenant_does_not_get_a_quiet_one_a_429(tmp_path):
     edits = [("maxConcurrency: 132", "maxConcurrency: 1"), ('maxRequests: "200"', 'maxRequests: "4"')]
     async with served("flow-control", tmp_path, [{}], edits=edits) as (picker, _, tap):
@@ -193,7 +191,7 @@ async def test_a_noisy_tenant_does_not_get_a_quiet_one_a_429(tmp_path):
     assert [headers[TENANT] for _, headers, _ in tap.seen].index("quiet") == 2
 
 
-@on_request
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("guide", "limit", "first"),
     [("agentic-serving-program-aware", 133, "new"), ("turn-priority-fairness", 32, "old")],
@@ -223,7 +221,7 @@ async def test_a_waiting_session_is_ranked_by_its_history(guide, limit, first, t
     assert tap.seen[4][1]["x-claude-code-session-id"] == first
 
 
-@on_request
+@pytest.mark.slow
 async def test_a_pod_that_lacks_a_prefix_is_told_which_peer_has_it(tmp_path):
     prompt = ids(4097)
     async with served("p2p", tmp_path) as (picker, (holder, other), tap):
@@ -241,7 +239,7 @@ async def test_a_pod_that_lacks_a_prefix_is_told_which_peer_has_it(tmp_path):
     )
 
 
-@on_request
+@pytest.mark.slow
 async def test_pods_without_metrics_are_not_scraped_and_share_the_load(tmp_path):
     path = "/v1/images/generations"
     async with served("omni-text-to-image", tmp_path) as (picker, pods, tap):

@@ -40,7 +40,7 @@ def image():
         yield Path(root)
 
 
-@pytest.mark.skipif(not os.environ.get("IMAGE_STEPS"), reason="IMAGE_STEPS is not set")
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 async def test_the_entry_point_serves_as_its_user_and_writes_nothing(image):
     user, group = dict(STEPS)["USER"].split(":")
