@@ -188,7 +188,8 @@ def report_ratios(report, title, result, scale=1e3, unit="ms"):
     floor_s = result["floor"]["own"]
     for name, cost in result.items():
         envoy = f"; Envoy {cost['envoy'] * scale:.2f}" if "envoy" in cost else ""
+        hit = f"; the pods hit {cost['hit']:.1%}" if "hit" in cost else ""
         report(
             f"{title}, {name}",
-            f"{cost['own'] / floor_s:.2f}x the floor ({cost['own'] * scale:.2f} {unit}{envoy})",
+            f"{cost['own'] / floor_s:.2f}x the floor ({cost['own'] * scale:.2f} {unit}{envoy}){hit}",
         )

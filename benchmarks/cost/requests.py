@@ -30,13 +30,22 @@ ROWS = [
 ]
 
 
-def chats(corpus, tokens, follow_up, count):
+def chats(corpus, pods, tokens, follow_up, count):
+    def looked_up_and_hit():
+        return sum(p.engine.queried_tokens for p in pods), sum(p.engine.hit_tokens for p in pods)
+
     async def scenario(contender):
-        if not follow_up:
-            return await billed(contender, [encode(corpus.messages(tokens)) for _ in range(count)])
-        bases = [corpus.messages(tokens) for _ in range(16)]
-        await closed_loop(contender.url, map(encode, bases))
-        return await billed(contender, [encode(corpus.follow_up(bases[n % 16])) for n in range(count)])
+        if follow_up:
+            bases = [corpus.messages(tokens) for _ in range(16)]
+            await closed_loop(contender.url, map(encode, bases))
+            bodies = [encode(corpus.follow_up(bases[n % 16])) for n in range(count)]
+        else:
+            bodies = [encode(corpus.messages(tokens)) for _ in range(count)]
+        before = looked_up_and_hit()
+        costs = await billed(contender, bodies)
+        # A follow-up that misses brings the events of a new prompt, so a cost means little without this.
+        looked_up, hit = (now - then for now, then in zip(looked_up_and_hit(), before, strict=True))
+        return costs | {"hit": hit / looked_up}
 
     return scenario
 
@@ -61,12 +70,12 @@ async def run(report, rivals):
             found = {name: await enter(through_envoy(each, *modes)) for name, each in pickers.items()}
             return found | {"floor": await enter(contenders.floor(pods[0], *modes))}
 
-        duplex = await compare(await servers(DUPLEX, DUPLEX), chats(corpus, *ROWS[0][1:]))
+        duplex = await compare(await servers(DUPLEX, DUPLEX), chats(corpus, pods, *ROWS[0][1:]))
         report_ratios(report, "8k follow-up, duplex", duplex)
         shipped = await servers()
         for title, *row in ROWS:
             everyone = shipped if title.startswith("128k") else shipped | others
-            report_ratios(report, title, await compare(everyone, chats(corpus, *row)))
+            report_ratios(report, title, await compare(everyone, chats(corpus, pods, *row)))
 
         # A picker that gave up on its job would look cheap.
         routed = await picker.metric("kv_picker_token_source_total")
@@ -89,7 +98,7 @@ async def run_latency(report):
     async with contenders.fleet() as pods:
         async with started_picker(pods) as picker, through_envoy(picker) as ours:
             await contenders.fill(pods, [picker])
-            capacity_per_s = (await chats(corpus, *ROWS[0][1:])(ours))["rate"]
+            capacity_per_s = (await chats(corpus, pods, *ROWS[0][1:])(ours))["rate"]
             await latency(report, corpus, ours, pods, capacity_per_s)
         for pod in pods:
             pod.restart()
@@ -143,7 +152,7 @@ async def workers(report, corpus, pods):
         for name, spread in [("our Envoy", True), ("any gateway", False)]:
             async with behind_envoy(picker.grpc_port, pids, None, DUPLEX, spread=spread) as contender:
                 before = await of_workers("requests")
-                cost = (await compare({"": contender}, chats(corpus, *ROWS[0][1:])))[""]
+                cost = (await compare({"": contender}, chats(corpus, pods, *ROWS[0][1:])))[""]
             shares = [now - then for now, then in zip(await of_workers("requests"), before, strict=True)]
             split = " / ".join(f"{share / sum(shares):.0%}" for share in shares)
             report(
