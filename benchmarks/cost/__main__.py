@@ -35,14 +35,15 @@ def main():
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}; default: all")
     parser.add_argument("--no-rival", action="store_true", help="do not install and run the other routers")
     parser.add_argument("--rounds", type=int, default=contenders.ROUNDS, help="turns for each contender")
+    parser.add_argument("--pods", type=int, default=contenders.PODS, help="simulated pods behind them")
     args = parser.parse_args()
-    contenders.ROUNDS = args.rounds
+    contenders.ROUNDS, contenders.PODS = args.rounds, args.pods
     if unknown := set(args.parts) - parts.keys():
         parser.error(f"no such part: {', '.join(unknown)}")
     if len(args.parts) == 1:
         parts[args.parts[0]]()
         return
-    flags = [f"--rounds={args.rounds}", *(["--no-rival"] if args.no_rival else [])]
+    flags = [f"--rounds={args.rounds}", f"--pods={args.pods}", *(["--no-rival"] if args.no_rival else [])]
     for name in args.parts or parts:  # each in a fresh process, so that none inherits another's heap
         subprocess.run([sys.executable, "-m", "benchmarks.cost", name, *flags], check=True)
 

@@ -84,7 +84,8 @@ async def like_vllm(request, handler):
 
 def fleet(*middlewares):
     settings = {"bind_events": True, "costs": INSTANT, "tokenize": tokenize, "cache_tokens": POD_TOKENS}
-    return running_pods(PODS, [*middlewares, like_vllm], **settings)
+    # vllm-router silently ignores events under any topic but vLLM's default, which is empty.
+    return running_pods(PODS, [*middlewares, like_vllm], topic="", **settings)
 
 
 @contextlib.asynccontextmanager
