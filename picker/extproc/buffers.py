@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from picker.routing import errors
+from picker.routing.errors import Rejection
+
 MAX_BODY_BYTES = 64 << 20
 MAX_BUFFERED_BYTES = 1 << 30
 # A body is also held as decoded JSON, as a rendered prompt and as tokens, each of about its own size.
@@ -28,3 +31,33 @@ class Buffers:
         if not self.is_large(body_bytes):
             limit_bytes += kept_bytes
         return self.used_bytes + more_bytes <= limit_bytes
+
+
+class Charge:
+    """What one request counts for in the buffers."""
+
+    def __init__(self, buffers: Buffers) -> None:
+        self._buffers, self._bytes = buffers, 0
+
+    def set(self, total_bytes: int) -> None:
+        self._buffers.used_bytes += total_bytes - self._bytes
+        self._bytes = total_bytes
+
+    def grow_to_fit(self, body_bytes: int) -> Rejection | None:
+        """Charges for a body of at least this size, or says why it does not fit."""
+        buffers, more_bytes = self._buffers, COPIES * body_bytes - self._bytes
+        if body_bytes > buffers.max_body_bytes:
+            return self.too_large()
+        if more_bytes <= 0:
+            return None
+        if not buffers.has_room(more_bytes, body_bytes):
+            limit = f"{buffers.max_total_bytes} bytes (--max-buffered-size)"
+            return errors.saturated(
+                f"no room for a body of {body_bytes} bytes: other requests fill the picker's {limit}"
+            )
+        self.set(COPIES * body_bytes)
+        return None
+
+    def too_large(self) -> Rejection:
+        message = f"the request body is over {self._buffers.max_body_bytes} bytes (--max-body-size)"
+        return Rejection(413, "PayloadTooLarge", message)

@@ -15,7 +15,7 @@ from http import HTTPStatus
 
 from picker.extproc import ext_proc_pb2 as pb
 from picker.extproc import messages
-from picker.extproc.buffers import COPIES, QUEUED_COPIES, Buffers
+from picker.extproc.buffers import COPIES, QUEUED_COPIES, Buffers, Charge
 from picker.extproc.reply import ReplyBody
 from picker.extproc.rewrite import ReverseRewrite
 from picker.routing import errors
@@ -82,7 +82,7 @@ class Conversation:
         self._buffers = buffers
         self._chunks: list[bytes] = []
         self._held_bytes = 0  # of the body
-        self._charged_bytes = 0
+        self._charge = Charge(buffers)
         self._last_phase = ""  # the message that completed the request
         self._new_id = self._extended = False
         self._route: Route | None = None
@@ -139,7 +139,7 @@ class Conversation:
             return [messages.immediate(outcome)]
         self.state, self._route = State.FORWARDED, outcome
         if outcome.fallbacks and self.request_mode == pb.BUFFERED and self._buffers.is_large(len(body)):
-            self._charge(len(body))  # Envoy keeps it for a retry, and has no gentler limit of its own.
+            self._charge.set(len(body))  # Envoy keeps it for a retry, and has no gentler limit of its own.
         self._reverse = reverse if self.reply_mode != pb.NONE else None
         headers, phase = dict(outcome.request_headers), self._last_phase
         if self._new_id:
@@ -168,7 +168,7 @@ class Conversation:
             return []
         body_bytes = self._held_bytes + message_bytes
         if body_bytes > self._buffers.max_body_bytes + _ENVELOPE_BYTES:
-            return self._too_large()
+            return self._refuse(self._charge.too_large())
         refusal = self._make_room(min(body_bytes, self._buffers.max_body_bytes))
         # Large bodies wait for their turn to be decoded, which may take longer than Envoy would wait.
         return refusal or [*(self._extend_timeout() if self._buffers.is_large(body_bytes) else ())]
@@ -176,16 +176,16 @@ class Conversation:
     def forget_announced_size(self) -> None:
         """A client that announces a body and does not send it must not keep others out."""
         if self.state is State.BODY:
-            self._charge(COPIES * self._held_bytes)
+            self._charge.set(COPIES * self._held_bytes)
 
     def queued(self) -> list[pb.ProcessingResponse]:
         """The request has to wait."""
-        self._charge(QUEUED_COPIES * self._held_bytes)
+        self._charge.set(QUEUED_COPIES * self._held_bytes)
         return self._extend_timeout()
 
     def close(self) -> None:
         """Let go of the request's body. Safe to repeat."""
-        self._charge(0)
+        self._charge.set(0)
         self.state, self.echoes, self._chunks, self._held_bytes = State.CLOSED, False, [], 0
 
     def completion(self) -> Completion:
@@ -203,7 +203,7 @@ class Conversation:
         length = self.headers.get("content-length", "")
         length = length if length.isdecimal() else "0"
         if len(length) > _MAX_LENGTH_DIGITS or int(length) > self._buffers.max_body_bytes:
-            return self._too_large()
+            return self._refuse(self._charge.too_large())
         if self.request_mode not in (pb.FULL_DUPLEX_STREAMED, pb.BUFFERED):
             # In the other modes the headers may go on to a pod before the body has come.
             return self._request_route("request_headers", visible=False)
@@ -219,8 +219,6 @@ class Conversation:
 
     def _request_chunk(self, message: pb.HttpBody) -> list[Output]:
         chunk = message.body
-        if self._held_bytes + len(chunk) > self._buffers.max_body_bytes:
-            return self._too_large()
         if refusal := self._make_room(self._held_bytes + len(chunk)):
             return refusal
         if chunk:
@@ -237,28 +235,13 @@ class Conversation:
         return [messages.extend_timeout()] if is_needed else []
 
     def _make_room(self, body_bytes: int) -> list[Output]:
-        """Charges for a body of at least this size. Returns the refusal if it does not fit."""
-        more_bytes = COPIES * body_bytes - self._charged_bytes
-        if more_bytes <= 0:
-            return []
-        if not self._buffers.has_room(more_bytes, body_bytes):
-            limit = f"{self._buffers.max_total_bytes} bytes (--max-buffered-size)"
-            message = f"no room for a body of {body_bytes} bytes: other requests fill the picker's {limit}"
-            return self._refuse(errors.saturated(message))
-        self._charge(COPIES * body_bytes)
-        return []
-
-    def _charge(self, total_bytes: int) -> None:
-        self._buffers.used_bytes += total_bytes - self._charged_bytes
-        self._charged_bytes = total_bytes
+        """Returns the refusal if a body of this size does not fit."""
+        rejection = self._charge.grow_to_fit(body_bytes)
+        return self._refuse(rejection) if rejection else []
 
     def _request_route(self, phase: str, visible: bool = True) -> list[Output]:
         self.state, self._last_phase, self._chunks = State.ROUTING, phase, [b"".join(self._chunks)]
         return [RouteRequest(self._chunks[0] if visible else None)]
-
-    def _too_large(self) -> list[Output]:
-        message = f"the request body is over {self._buffers.max_body_bytes} bytes (--max-body-size)"
-        return self._refuse(Rejection(413, "PayloadTooLarge", message))
 
     def _refuse(self, rejection: Rejection) -> list[Output]:
         return [Refused(rejection), *self.answer(rejection)]
@@ -267,7 +250,7 @@ class Conversation:
         reply = messages.acknowledge("response_headers")
         if self._route is None:
             return [reply]
-        self._charge(0)
+        self._charge.set(0)
         code, is_event_stream = messages.read_reply_headers(message.response_headers)
         served, verdict = messages.read_served(message.metadata_context)
         headers = dict(self._route.reply_headers)
