@@ -226,3 +226,8 @@ def test_a_websocket_is_routed_on_its_headers_and_its_frames_pass_unchanged():
         assert (
             getattr(reply, f"{phase}_body").response.body_mutation.streamed_response.body == b"\x81\x05hello"
         )
+
+
+def test_a_gateway_that_skips_the_headers_is_told_to_send_them():
+    (reply,) = talk(Conversation(Buffers()), [body("request", b"{}", True)])
+    assert b"request_header_mode SEND" in reply.immediate_response.body

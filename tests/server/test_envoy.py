@@ -11,7 +11,7 @@ from aiohttp import web
 from picker.extproc.messages import ROUTING_HEADERS
 from picker.server.envoy import connection_manager
 from tests.support import faults
-from tests.support.stack import completion, envoy_for, fetch, free_port, gateway, pool, running_pods
+from tests.support.stack import Picker, completion, envoy_for, fetch, free_port, gateway, pool, running_pods
 
 DUPLEX = "FULL_DUPLEX_STREAMED"
 
@@ -29,6 +29,24 @@ async def test_no_client_names_an_address_to_dial_while_the_picker_is_down():
     ((_, received, _),) = tap.seen
     assert outsider.address not in received.values()
     assert all(name in received for name in innocent)
+
+
+async def test_a_body_of_unknown_length_arrives_unchanged_if_the_picker_dies_during_its_upload():
+    async with (
+        running_pods(1) as (pod,),
+        Picker(pods=[pod], gateway=False) as picker,
+        gateway(picker.grpc_port, fallback=[pod.address]) as url,
+    ):
+
+        async def pieces():
+            yield b'{"model": "demo-model", '
+            await asyncio.sleep(0.2)
+            picker.process.kill()
+            await picker.process.wait()
+            yield b'"max_tokens": 1, "prompt": "a"}'
+
+        reply = await fetch(f"{url}/v1/completions", pieces())
+    assert (reply.status, reply.pod) == (200, pod.address)
 
 
 async def test_with_the_picker_down_a_failed_request_is_tried_on_another_pod():
