@@ -10,6 +10,7 @@ from typing import Any
 
 from picker.api import BadRequestError, Decision, Endpoint, Gate, Plugin, ProfileResult, Request, Screener
 from picker.config.plugin_set import PluginSet, Profile
+from picker.pool.health import Condition
 from picker.routing import errors
 from picker.routing.eligibility import Shortlist
 from picker.routing.errors import NoRoomError, RejectedError
@@ -77,15 +78,23 @@ class Scheduler:
             raise self.broken(self._plugin_set.handler, error) from None
         return timings
 
-    def reserves(self, request: Request, decision: Decision) -> Iterator[Sequence[Endpoint]]:
-        """Endpoints that were no candidates, but could take a retry: first the healthy, then the ejected.
+    def reserves(
+        self, request: Request, shortlist: Shortlist, decision: Decision
+    ) -> Iterator[Sequence[Endpoint]]:
+        """Endpoints that were no candidates, but could take a retry: first the healthy, then the ejected, and
+        last those that may have recovered since we probed them.
 
         A filter for affinity keeps one pod only while that pod is on offer, and otherwise lets all pass. A
         filter for a role never does. So the filters run again, on the endpoints that were left out.
         """
         profile, result = self._plugin_set.profile[decision.primary], decision.profiles[decision.primary]
-        for causes in ({plugin.name for plugin in profile.filters}, {"ejected"}):
-            left_out = [each for each, cause in result.eliminated.items() if cause in causes]
+        groups = [{plugin.name for plugin in profile.filters}, {"ejected"}]
+        # A failing pod answers at once, while one that is sick in another way could make the client wait.
+        # Screeners have not seen it, and might have ruled it out.
+        if not self._screeners:
+            groups.append({Condition.FAILING})
+        for causes in groups:
+            left_out = [each for each in shortlist.endpoints if result.eliminated.get(each) in causes]
             with contextlib.suppress(RejectedError, NoRoomError):
                 yield self._filter(profile, request, left_out, ProfileResult(), [])
 

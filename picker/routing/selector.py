@@ -78,7 +78,7 @@ class Selector:
             )
         self._scheduler.run_hooks("routed", request, decision)
         state.scheduling_s = self._now() - started
-        return self._route(request, decision)
+        return self._route(request, shortlist, decision)
 
     def explain(self, request: Request) -> tuple[Decision, Rejection | None]:
         decision = Decision()
@@ -128,13 +128,14 @@ class Selector:
         explained = foreign and any(e in foreign and m.tokens >= tokens for e, m in lookup.matches.items())
         return 0 if explained else tokens
 
-    def _route(self, request: Request, decision: Decision) -> Route:
+    def _route(self, request: Request, shortlist: Shortlist, decision: Decision) -> Route:
         port, result = decision.port, decision.profiles[decision.primary]
         destinations = [join_address(e.host, port) if port else e.address for e in result.picked]
         route = Route(destinations, decision.request_headers, decision.reply_headers, decision.served_header)
         route.cached_share = request.match(result.picked[0]).share
         if not port:  # With a port, a request header names the picked pod, and no other could serve it.
-            route.fallbacks = self.retries.fallbacks(result, self._scheduler.reserves(request, decision))
+            reserves = self._scheduler.reserves(request, shortlist, decision)
+            route.fallbacks = self.retries.fallbacks(result, reserves)
         if self._emit_scores:
             route.scores = {e.address: t for e, t in zip(result.candidates, result.totals, strict=True)}
         return route

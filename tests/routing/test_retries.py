@@ -3,8 +3,9 @@ from unittest.mock import ANY
 
 import pytest
 
+from picker.pool.health import Condition, Fault
 from picker.routing.retries import RESERVE_RETRIES, pods_tried
-from tests.support.rig import Rig, config_text, disaggregated
+from tests.support.rig import Rig, config_text, disaggregated, request
 
 A, B, C, D = PODS = [f"10.0.0.{n}:8000" for n in range(1, 5)]
 
@@ -40,6 +41,19 @@ def test_an_affinity_filter_leaves_fallbacks_and_a_role_filter_leaves_none():
     assert len(state.decision.profiles[state.decision.primary].candidates) == 1
     assert set(state.outcome.fallbacks) == {B, C, D} - {home}
     assert Rig(config, [A, B], labels=labels).submit(tokens).outcome.fallbacks == []
+
+
+@pytest.mark.parametrize(
+    ("condition", "named"), [("failing", True), ("probing", False), ("stalled", False), ("asleep", False)]
+)
+def test_a_pod_that_may_have_recovered_is_the_last_fallback(condition, named):
+    rig = Rig(config_text("decode-filter", "queue-scorer"), PODS, labels={D: {"llm-d.ai/role": "prefill"}})
+    rig.scrape(B, waiting=9)
+    for address in (C, D):
+        rig.router.probed(rig.member(address), Fault(Condition(condition)))
+    route = rig.submit().outcome
+    assert (route.destinations, route.fallbacks) == ([A], [B, C] if named else [B])
+    assert rig.router.submit(request((), subset=frozenset([A, B]))).outcome.fallbacks == [B]
 
 
 def test_the_reservation_moves_and_each_pod_that_failed_is_counted_against():
